@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint soak bench lock
+
+demo: .venv/base
+	@$(BIN)/python examples/flights/flights.py
+
+test: .venv/dev
+	$(BIN)/pytest -n 2
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: .venv/dev
+	THRESHER_SOAK=1 $(BIN)/pytest -n auto --timeout=0 -m soak
+
+bench: .venv/dev .venv-peers/ready
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs uv. Run it after changing the dependencies in pyproject.toml.
+lock:
+	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml -o requirements/base.txt
+	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --extra all --group dev -c requirements/base.txt -o requirements/dev.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base .venv/dev: .venv/%: requirements/%.txt pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -r $<
+	$(BIN)/pip install -q --no-deps -e .
+	touch $@
+
+.venv-peers/ready: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q -r $<
+	touch $@

@@ -1,0 +1,1 @@
+"""What Thresher decides, with no I/O: messages, handlers, batching and the failure policy."""

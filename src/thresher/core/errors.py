@@ -1,0 +1,57 @@
+"""The errors that Thresher raises, and safe text for the errors that it records."""
+
+import traceback
+
+MAX_ERROR_TEXT = 4_000
+MAX_TRACEBACK = 32_000
+
+
+class ThresherError(Exception):
+    """The base of every error that Thresher raises."""
+
+
+class ConfigError(ThresherError):
+    """The set-up is wrong. The message names the fix."""
+
+
+class MessageError(ThresherError, ValueError):
+    """A message cannot be stored as it is. Nothing was stored."""
+
+
+class StoreError(ThresherError):
+    """The store cannot be reached, read or written."""
+
+
+class DecodeError(ThresherError):
+    """A stored body does not fit its class."""
+
+
+class WorkerCrashed(ThresherError):
+    """Stands for the error of a call whose process died."""
+
+
+def error_text(error: BaseException) -> str:
+    """`str(error)`, in a form that every store accepts."""
+    try:
+        text = str(error)
+    except Exception:
+        text = f"<unprintable {type(error).__name__}>"
+    return storable(text, MAX_ERROR_TEXT)
+
+
+def traceback_text(error: BaseException) -> str:
+    if error.__traceback__ is None:
+        return ""
+    return storable("".join(traceback.format_exception(error)), MAX_TRACEBACK)
+
+
+def storable(text: str, limit: int) -> str:
+    """Keep both ends of a long text, and escape the NULs and surrogates that stores refuse."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def printable(text: str, limit: int = 300) -> str:
+    """One line that cannot move a terminal's cursor or forge a log record."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in storable(text, limit))

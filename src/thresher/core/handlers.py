@@ -1,0 +1,198 @@
+"""`@batch` and `@handler`: a function, and the checked options that say how it is called."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from thresher.core.codec import codec_for
+from thresher.core.errors import ConfigError, DecodeError, error_text
+from thresher.core.messages import Envelope, Item
+from thresher.core.rules import Probe, Rule, check_rules
+from thresher.core.signatures import Need, Signature, check_takes, choices, element_of
+from thresher.core.times import Duration, seconds
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+KeyFunction = Callable[[Any], object]
+Batcher = Callable[[list[Envelope[Any]]], Iterable[Item[Any]]]
+
+MAX_MEMBERS = 50_000
+MAX_NAME = 200
+
+
+class HandlerOptions(TypedDict, total=False):
+    order_by: KeyFunction | None
+    group_by: KeyFunction | None
+    probe: Probe
+    rules: Iterable[Rule]
+    concurrency: int
+    timeout: Duration
+    give_up_after: Duration
+    name: str | None
+
+
+class BatchOptions(HandlerOptions, total=False):
+    size: int
+    max_wait: Duration
+    weigh: Callable[[Any], float] | None
+    max_weight: float | None
+    coalesce_by: KeyFunction | None
+    batcher: Batcher | None
+    message_type: Any
+
+
+class Handler(Generic[P, R]):
+    """A decorated function. It can still be called as it was written."""
+
+    def __init__(
+        self, function: Callable[P, R], options: BatchOptions, names: Mapping[str, Any], many: bool
+    ) -> None:
+        if not callable(function):
+            raise ConfigError("Give options by keyword, as in @thresher.batch(size=500).")
+        functools.update_wrapper(self, function, updated=())
+        signature = Signature(function, names)
+        self.function = function
+        self.takes_list = many
+        self.is_async = signature.is_async
+        self.name = check_queue_name(options.get("name") or signature.name)
+        self.size = _count(options.get("size", 100 if many else 1), "size", MAX_MEMBERS)
+        self.max_wait = seconds(options.get("max_wait", 0.25 if many else 0), "max_wait")
+        self.weigh = options.get("weigh")
+        self.max_weight = options.get("max_weight")
+        self.coalesce_by = options.get("coalesce_by")
+        self.order_by = options.get("order_by")
+        self.group_by = options.get("group_by")
+        self.batcher = options.get("batcher")
+        self.probe = options.get("probe") or Probe.bisect()
+        self.rules = check_rules(options.get("rules") or ())
+        self.concurrency = _count(options.get("concurrency", 1 if many else 10), "concurrency")
+        self.timeout = seconds(options.get("timeout", 600), "timeout", positive=True)
+        self.give_up_after = seconds(options.get("give_up_after", timedelta(3)), "give_up_after")
+        self.key_by = self.coalesce_by or self.order_by
+        self.classes = self._read_classes(signature, options.get("message_type"))
+        self.needs = signature.needs()
+        self.connection = self._read_connection()
+        self._check_options(names)
+        self._codecs = {cls.__name__: codec_for(cls) for cls in self.classes}
+        if len(self._codecs) < len(self.classes):
+            raise ConfigError(f"{self.name} takes two classes of the same name. Rename one.")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<thresher handler {self.name}>"
+
+    def kind_of(self, cls: type) -> str:
+        """What a row records of its class. A star marks the only class that its handler took."""
+        return cls.__name__ if len(self.classes) > 1 else f"*{cls.__name__}"
+
+    def decoder(self, kind: str) -> Callable[[bytes], Any]:
+        name = kind.removeprefix("*")
+        if name in self._codecs:
+            return self._codecs[name].decode
+        if name != kind and len(self.classes) == 1:  # the only class has been renamed
+            return codec_for(self.classes[0]).decode
+        raise DecodeError(f"{self.name} does not take a {name}. Add the class to its annotation.")
+
+    def decode(self, kind: str, body: bytes) -> Any:
+        decode = self.decoder(kind)
+        try:
+            return decode(body)
+        except Exception as error:
+            name = kind.removeprefix("*")
+            raise DecodeError(f"The body is not a valid {name}: {error_text(error)}") from error
+
+    def _read_classes(self, signature: Signature, message_type: Any) -> tuple[type, ...]:
+        if (self.batcher is None) != (message_type is None):
+            raise ConfigError(f"{self.name}: give batcher and message_type together.")
+        annotation = message_type
+        if annotation is None:
+            annotation = signature.first()
+            if self.takes_list:
+                annotation = element_of(annotation)
+            elif element_of(annotation):
+                raise ConfigError(f"{self.name} takes a list, so decorate it with @thresher.batch.")
+        classes = choices(annotation)
+        if not all(isinstance(cls, type) for cls in classes):
+            example = "items: list[Order]" if self.takes_list else "message: Order"
+            raise ConfigError(
+                f"{self.name} needs an annotation on its first parameter that names its message "
+                f"class, as in `{example}`."
+            )
+        return classes
+
+    def _read_connection(self) -> Need | None:
+        asked = [n for n in self.needs.values() if n not in (Need.CONTEXT, Need.OUTCOME)]
+        if len(asked) > 1:
+            raise ConfigError(f"{self.name} asks for several connections. Keep one.")
+        if asked and self.is_async != (asked[0] is Need.PSYCOPG_ASYNC):
+            fix = "a plain def" if self.is_async else "an async def"
+            raise ConfigError(f"{self.name} asks for a {asked[0].value}, so it must be {fix}.")
+        return asked[0] if asked else None
+
+    def _check_options(self, names: Mapping[str, Any]) -> None:
+        if self.coalesce_by and (self.order_by or self.batcher):
+            other = "order_by" if self.order_by else "batcher"
+            raise ConfigError(f"{self.name}: coalesce_by does not go with {other}. Keep one.")
+        if (self.weigh is None) != (self.max_weight is None):
+            raise ConfigError(f"{self.name}: give weigh and max_weight together.")
+        limit = self.max_weight
+        if limit is not None and not (isinstance(limit, int | float) and limit > 0):
+            raise ConfigError(f"{self.name}: max_weight must be a number above 0.")
+        if not isinstance(self.probe, Probe):
+            raise ConfigError(f"{self.name}: probe takes a Probe, as in probe=Probe.bisect().")
+        for option in ("coalesce_by", "order_by", "group_by", "weigh", "batcher"):
+            function = getattr(self, option)
+            if function is not None and not callable(function):
+                raise ConfigError(f"{self.name}: {option} takes a function, as in lambda m: m.id.")
+            sees_messages = option != "batcher" and not (option == "weigh" and self.batcher)
+            check_takes(function, option, self.classes if sees_messages else (), names)
+
+
+AnyHandler = Handler[..., Any]
+
+
+@overload
+def batch(function: Callable[P, R], /, **options: Unpack[BatchOptions]) -> Handler[P, R]: ...
+@overload
+def batch(**options: Unpack[BatchOptions]) -> Callable[[Callable[P, R]], Handler[P, R]]: ...
+def batch(function: Any = None, /, **options: Unpack[BatchOptions]) -> Any:
+    """Make a handler of a function that takes `list[T]`. docs/handlers.md lists the options."""
+    return _decorate(function, options, BatchOptions.__optional_keys__, many=True)
+
+
+@overload
+def handler(function: Callable[P, R], /, **options: Unpack[HandlerOptions]) -> Handler[P, R]: ...
+@overload
+def handler(**options: Unpack[HandlerOptions]) -> Callable[[Callable[P, R]], Handler[P, R]]: ...
+def handler(function: Any = None, /, **options: Unpack[HandlerOptions]) -> Any:
+    """Make a handler of a function that takes one `T`."""
+    return _decorate(function, options, HandlerOptions.__optional_keys__, many=False)
+
+
+def _decorate(function: Any, options: Any, known: frozenset[str], many: bool) -> Any:
+    if unknown := options.keys() - known:
+        raise ConfigError(
+            f"@thresher.{'batch' if many else 'handler'} has no option {min(unknown)!r}. "
+            f"It takes {', '.join(sorted(known))}."
+        )
+    # Postponed annotations may name classes that are local to the caller.
+    names = sys._getframe(2).f_locals
+    make = functools.partial(Handler, options=options, names=names, many=many)
+    return make if function is None else make(function)
+
+
+def check_queue_name(name: str) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME):
+        raise ConfigError(f"A handler's name must be printable text of 1 to {MAX_NAME} characters.")
+    return name
+
+
+def _count(value: int, name: str, most: int = 10_000) -> int:
+    if not isinstance(value, int) or not 1 <= value <= most:
+        raise ConfigError(f"{name} must be a whole number from 1 to {most:,}; got {value!r}.")
+    return value

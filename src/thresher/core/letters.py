@@ -1,0 +1,94 @@
+"""Dead letters: made from a verdict, shown to the hook, and read back."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from msgspec.structs import replace
+
+from thresher.core import errors
+from thresher.core.codec import decode_headers, encode_headers, encode_unchecked
+from thresher.core.errors import DecodeError, error_text, storable, traceback_text
+from thresher.core.handlers import AnyHandler
+from thresher.core.keys import decode_scope, encode_scope
+from thresher.core.messages import DeadLetter, DeadRow
+from thresher.core.policy.state import Lease, Verdict
+from thresher.core.times import to_datetime
+
+Hook = Callable[[DeadLetter], Any]
+
+
+def dead_rows(lease: Lease, verdict: Verdict, now: float) -> list[DeadRow]:
+    tenant, _ = decode_scope(lease.scope)
+    errors_by_id = {id(death.error): death.error for death in verdict.dead.values()}
+    described = cache(lambda error_id: describe(errors_by_id[error_id]))
+    return [
+        DeadRow(
+            lease.queue, lease.scope, tenant, row.id, row.kind, row.key, row.headers,
+            *described(id(death.error)), death.reason,
+            row.attempts + verdict.counted, row.sent_at, now, 0, row.body,
+        )
+        for row in lease.rows
+        if (death := verdict.dead.get(row.seq))
+    ]  # fmt: skip
+
+
+def describe(error: BaseException | str) -> tuple[str, str, str]:
+    """An error's type, text and traceback. Bare text comes from an `Outcome`."""
+    if isinstance(error, BaseException):
+        return type(error).__name__, error_text(error), traceback_text(error)
+    return "Outcome", storable(str(error), errors.MAX_ERROR_TEXT), ""
+
+
+def to_letter(row: DeadRow, handler: AnyHandler | None) -> DeadLetter:
+    return DeadLetter(
+        id=row.id,
+        handler=row.queue,
+        message=_message(row, handler),
+        body=row.body,
+        tenant=row.tenant,
+        headers=decode_headers(row.headers),
+        error_type=row.error_type,
+        error=row.error,
+        traceback=row.traceback,
+        attempts=row.attempts,
+        sent_at=to_datetime(row.sent_at),
+        failed_at=to_datetime(row.failed_at),
+        reason=row.reason,
+    )
+
+
+def apply_hook(
+    hook: Hook, row: DeadRow, handler: AnyHandler | None
+) -> tuple[DeadRow, BaseException | None]:
+    """The row as the hook wants it stored, and what the hook raised, if it did."""
+    try:
+        letter = to_letter(row, handler)
+        before = encode_unchecked(letter.message)  # the hook may change it in place
+        changed = hook(letter) or letter
+        after = encode_unchecked(changed.message)
+        body = after if after != before else bytes(changed.body)
+        stored = replace(
+            row,
+            id=storable(changed.id, 1_000),
+            tenant=changed.tenant and storable(changed.tenant, 1_000),
+            headers=encode_headers(changed.headers),
+            error_type=storable(changed.error_type, 200),
+            error=storable(changed.error or "", errors.MAX_ERROR_TEXT),
+            traceback=storable(changed.traceback or "", errors.MAX_TRACEBACK),
+            body=body,
+        )
+    except BaseException as error:
+        # The message must not be lost, but text that the hook meant to scrub can be.
+        return replace(row, error="", traceback=""), error
+    if body != row.body or stored.tenant != row.tenant:
+        # The key and the group were taken from the message, so they go with it.
+        stored = replace(stored, redacted=1, key=None, scope=encode_scope(stored.tenant, None))
+    return stored, None
+
+
+def _message(row: DeadRow, handler: AnyHandler | None) -> Any:
+    with suppress(DecodeError):
+        return handler and handler.decode(row.kind, row.body)
+    return None

@@ -1,0 +1,106 @@
+"""A message in each of its forms: about to be stored, stored, in a batch, and dead."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+
+T = TypeVar("T")
+
+
+class Draft(Struct, gc=False, omit_defaults=True):
+    """One handler's copy of a message, encoded and ready to store."""
+
+    queue: str
+    scope: str
+    id: str
+    kind: str
+    body: bytes
+    key: str | None = None
+    weight: float | None = None
+    headers: str | None = None
+    token: str | None = None  # stands for the class, tenant and id, if repeats are to be dropped
+    delay: float | None = None
+    expires_in: float | None = None
+    sent_at: float | None = None  # set by a replay; otherwise the store's clock gives it
+
+
+class Row(Struct, gc=False):
+    """A stored message. `seq` names it in the store, and `(place, seq)` is its queue order."""
+
+    seq: int
+    place: float
+    id: str
+    kind: str
+    key: str | None
+    weight: float | None
+    headers: str | None
+    token: str | None
+    sent_at: float
+    expires_at: float | None
+    attempts: int  # calls that have ended
+    failing_since: float | None
+    size: int
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Envelope(Generic[T]):
+    """A member of a batch. `attempts` counts its calls, this one included."""
+
+    id: str
+    message: T
+    attempts: int
+    sent_at: datetime
+    tenant: str | None
+    headers: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Item(Generic[T]):
+    """What a batcher makes: one value for the handler, and the members that share its fate."""
+
+    value: T
+    members: Sequence[Envelope[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    """A message that was given up on. `message` is None if `body` does not decode."""
+
+    id: str
+    handler: str
+    message: Any
+    body: bytes
+    tenant: str | None
+    headers: Mapping[str, str]
+    error_type: str
+    error: str
+    traceback: str
+    attempts: int
+    sent_at: datetime
+    failed_at: datetime
+    reason: str = ""  # why the failure was judged final
+
+
+class DeadRow(Struct, gc=False):
+    """A dead letter as it is stored."""
+
+    queue: str
+    scope: str
+    tenant: str | None
+    id: str
+    kind: str
+    key: str | None
+    headers: str | None
+    error_type: str
+    error: str
+    traceback: str
+    reason: str
+    attempts: int
+    sent_at: float
+    failed_at: float
+    redacted: int
+    body: bytes

@@ -1,0 +1,176 @@
+"""From a published value to a draft for each of its handlers."""
+
+import hashlib
+import math
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, TypeAlias, TypeVar
+
+from thresher.core.codec import Codec, codec_for, encode_headers
+from thresher.core.errors import ConfigError, MessageError
+from thresher.core.handlers import AnyHandler
+from thresher.core.keys import encode_key, encode_scope
+from thresher.core.messages import Draft
+from thresher.core.times import Duration, seconds
+
+T = TypeVar("T")
+PerMessage: TypeAlias = T | Callable[[Any], T | None] | None
+Headers = Mapping[str, str]
+
+MAX_ID = 500
+MAX_TENANT = 100
+CHUNK_DRAFTS = 2_000
+CHUNK_BYTES = 4 * 2**20
+
+
+class Router:
+    """Routes by exact class. Every handler of a class gets its own copy."""
+
+    def __init__(self, handlers: Iterable[AnyHandler]) -> None:
+        self._routes: dict[type, tuple[Codec, list[tuple[AnyHandler, str]]]] = {}
+        for handler in handlers:
+            for cls in handler.classes:
+                _, targets = self._routes.setdefault(cls, (codec_for(cls), []))
+                targets.append((handler, handler.kind_of(cls)))
+        # Telemetry sets this, to add the trace context to what is published.
+        self.add_headers: Callable[[], Headers] | None = None
+
+    @property
+    def classes(self) -> list[type]:
+        return list(self._routes)
+
+    def handlers_of(self, cls: type) -> list[AnyHandler]:
+        return [handler for handler, _ in self._route(cls)[1]]
+
+    def draft(
+        self,
+        message: object,
+        tenant: str | None,
+        id: str | None,
+        delay: Duration | None,
+        expires_in: Duration | None,
+        headers: Headers | None,
+    ) -> tuple[str, list[Draft]]:
+        """One message's id and drafts."""
+        ids: list[str] = []
+        [drafts] = self.chunks([message], tenant, id, delay, expires_in, headers, ids)
+        return ids[0], drafts
+
+    def chunks(
+        self,
+        messages: Iterable[object],
+        tenant: PerMessage[str],
+        id: PerMessage[str],
+        delay: Duration | None,
+        expires_in: Duration | None,
+        headers: PerMessage[Headers],
+        ids: list[str] | None = None,
+    ) -> Iterator[list[Draft]]:
+        """Drafts in chunks of bounded size. The messages' ids are added to `ids`.
+
+        This loop runs once for each message published, so it does per message only what may
+        differ per message.
+        """
+        wait = None if delay is None else seconds(delay, "delay") or None
+        life = None if expires_in is None else seconds(expires_in, "expires_in")
+        added = self.add_headers() if self.add_headers else None
+        varies = callable(tenant) or callable(headers)
+        owner = None if callable(tenant) else tenant
+        scope = _tenant_scope(owner)
+        encoded = None if callable(headers) else _encode_headers(headers, added)
+        prefix = secrets.token_hex(12)
+        chunk: list[Draft] = []
+        size = 0
+        for number, message in enumerate(messages):
+            codec, targets = self._routes.get(type(message)) or self._route(type(message))
+            body = codec.encode(message)
+            if varies:
+                if callable(tenant):
+                    owner = tenant(message)
+                    scope = _tenant_scope(owner)
+                if callable(headers):
+                    encoded = _encode_headers(headers(message), added)
+            given = None if id is None else id(message) if callable(id) else id
+            if given is None:
+                message_id, token = f"{prefix}-{number}", None
+            else:
+                message_id = _check_text(given, "id", MAX_ID)
+                token = _token_prefix(codec.name, owner) + message_id
+            for handler, kind in targets:
+                draft = Draft(
+                    handler.name, scope, message_id, kind, body, None, None, encoded, token, wait,
+                    life,
+                )  # fmt: skip
+                if handler.key_by or handler.group_by or handler.weigh:
+                    locate(draft, handler, message, owner)
+                chunk.append(draft)
+                size += len(body)
+            if ids is not None:
+                ids.append(message_id)
+            if size >= CHUNK_BYTES or len(chunk) >= CHUNK_DRAFTS:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+    def _route(self, cls: type) -> tuple[Codec, list[tuple[AnyHandler, str]]]:
+        if cls in self._routes:
+            return self._routes[cls]
+        if issubclass(cls, list | tuple):
+            raise ConfigError("publish takes one message. Use publish_many for several.")
+        known = ", ".join(sorted(f"{c.__module__}.{c.__qualname__}" for c in self._routes))
+        raise ConfigError(
+            f"No handler takes a {cls.__module__}.{cls.__qualname__}. Messages are routed by exact "
+            f"class, and this app takes: {known or 'nothing'}. List a handler for it in App([...])."
+        )
+
+
+def locate(draft: Draft, handler: AnyHandler, message: object, tenant: str | None) -> None:
+    """Fill in the key, group and weight that the handler's functions give the message."""
+    try:
+        if handler.key_by:
+            draft.key = encode_key(handler.key_by(message))
+        if handler.group_by:
+            draft.scope = encode_scope(tenant, encode_key(handler.group_by(message)))
+        if handler.weigh and not handler.batcher:
+            draft.weight = check_weight(handler.weigh(message))
+    except Exception as error:
+        error.add_note(f"Raised by a key or weigh function of the handler {handler.name}.")
+        raise
+
+
+def check_weight(weight: float) -> float:
+    if not math.isfinite(weight) or weight < 0:
+        raise MessageError(f"weigh returned {weight!r}. Return a finite number, 0 or more.")
+    return float(weight)
+
+
+def _encode_headers(headers: Headers | None, added: Headers | None) -> str | None:
+    return encode_headers({**added, **(headers or {})} if added else headers)
+
+
+def _check_text(text: str, name: str, limit: int) -> str:
+    if not isinstance(text, str):
+        raise MessageError(f"{name} must be a str, not {type(text).__name__}. Pass str({name}).")
+    if not 0 < len(text) <= limit:
+        raise MessageError(f"{name} must have 1 to {limit} characters; this has {len(text):,}.")
+    if not text.isprintable() and any(c == "\0" or "\ud800" <= c <= "\udfff" for c in text):
+        raise MessageError(f"{name} holds a NUL or a lone surrogate, which stores refuse.")
+    return text if type(text) is str else "".join(("", text))
+
+
+def _tenant_scope(tenant: str | None) -> str:
+    return "" if tenant is None else _cached_scope(_check_text(tenant, "tenant", MAX_TENANT))
+
+
+@lru_cache(4096)
+def _cached_scope(tenant: str) -> str:
+    return encode_scope(tenant, None)
+
+
+@lru_cache(4096)
+def _token_prefix(class_name: str, tenant: str | None) -> str:
+    # The id itself follows undigested: ids that arrive in order then fill the index in order.
+    named = class_name + encode_scope(tenant, None)
+    return hashlib.blake2b(named.encode(), digest_size=10).hexdigest()

@@ -1,0 +1,130 @@
+"""Reads from a function's annotations what it takes."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+from thresher.core.context import BatchContext, Outcome
+from thresher.core.errors import ConfigError
+
+_EMPTY = inspect.Parameter.empty
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+class Need(Enum):
+    """What a further parameter is filled with."""
+
+    CONTEXT = "BatchContext"
+    OUTCOME = "Outcome"
+    SQLITE = "sqlite3.Connection"
+    PSYCOPG = "psycopg.Connection"
+    PSYCOPG_ASYNC = "psycopg.AsyncConnection"
+
+
+class Signature:
+    """A function's parameters. `names` are the locals where it was decorated."""
+
+    def __init__(self, function: Callable[..., Any], names: Mapping[str, Any]) -> None:
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        inner = inspect.unwrap(getattr(function, "func", function))
+        if not inspect.isroutine(inner):
+            inner = type(inner).__call__
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise ConfigError(f"{self.name} is a generator, so it would not run. Remove its yield.")
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inner)
+        self._globals = getattr(inner, "__globals__", {})
+        self._names = names
+        self._parameters = list(inspect.signature(function).parameters.values())
+
+    def first(self) -> Any:
+        """The annotation of the first parameter, or None."""
+        if not self._parameters or self._parameters[0].kind not in _POSITIONAL:
+            raise ConfigError(f"{self.name} must take what it handles as its first parameter.")
+        return self._annotation(self._parameters[0])
+
+    def needs(self) -> dict[str, Need]:
+        needs = {}
+        for parameter in self._parameters[1:]:
+            optional = parameter.default is not _EMPTY or parameter.kind in _VARIADIC
+            try:
+                need = next(filter(None, map(_need, choices(self._annotation(parameter)))), None)
+            except ConfigError:
+                if optional:
+                    continue
+                raise
+            if need and parameter.kind is not parameter.POSITIONAL_ONLY:
+                needs[parameter.name] = need
+            elif not optional:
+                raise ConfigError(
+                    f"Nothing can fill the parameter {parameter.name!r} of {self.name}. Give it a "
+                    f"default, or annotate it as one of {', '.join(n.value for n in Need)}."
+                )
+        return needs
+
+    def _annotation(self, parameter: inspect.Parameter) -> Any:
+        if parameter.annotation is _EMPTY:
+            return None
+        # One at a time, so that names imported only for type checkers do no harm elsewhere.
+        holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+        try:
+            return typing.get_type_hints(holder, self._globals, dict(self._names))["it"]
+        except (NameError, AttributeError, TypeError) as error:
+            raise ConfigError(
+                f"The annotation of {parameter.name!r} in {self.name} cannot be read: {error}. "
+                "Define or import it above the function, outside `if TYPE_CHECKING`."
+            ) from None
+
+
+def choices(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the annotation alone."""
+    if type(annotation).__name__ == "TypeAliasType":
+        return choices(annotation.__value__)
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return tuple(c for member in typing.get_args(annotation) for c in choices(member))
+    return (annotation,)
+
+
+def element_of(annotation: Any) -> Any:
+    """`T` of `list[T]`, or None."""
+    if typing.get_origin(annotation) in (list, Sequence, Iterable):
+        return next(iter(typing.get_args(annotation)), None)
+    return None
+
+
+def check_takes(
+    function: Callable[..., Any], option: str, classes: Iterable[type], names: Mapping[str, Any]
+) -> None:
+    """Refuse a key function that is annotated for another type than it will be given."""
+    if not inspect.isfunction(function) and not inspect.ismethod(function):
+        return
+    signature = Signature(function, names)
+    if signature.is_async:
+        raise ConfigError(f"{option}={signature.name} must be a plain def, not async.")
+    try:
+        annotation = signature.first()
+    except ConfigError:
+        return  # it says nothing that could be checked
+    accepted = choices(annotation)
+    if not all(isinstance(c, type) and not getattr(c, "_is_protocol", False) for c in accepted):
+        return
+    for cls in classes:
+        if Any not in accepted and not issubclass(cls, accepted):
+            raise ConfigError(
+                f"{option}={signature.name} takes {' | '.join(c.__name__ for c in accepted)}, but "
+                f"the handler takes {cls.__name__}. Use a function that accepts {cls.__name__}."
+            )
+
+
+def _need(annotation: Any) -> Need | None:
+    if annotation is BatchContext:
+        return Need.CONTEXT
+    if annotation is Outcome:
+        return Need.OUTCOME
+    # Drivers are matched by name, so that the core imports none.
+    cls = typing.get_origin(annotation) or annotation
+    name = f"{getattr(cls, '__module__', '')}.{getattr(cls, '__name__', '')}"
+    return next((need for need in Need if need.value == name), None)
