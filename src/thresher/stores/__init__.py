@@ -1,0 +1,48 @@
+"""The queue's operations, written once in SQL that SQLite and PostgreSQL share."""
+
+from pathlib import Path
+from urllib.parse import unquote
+
+from thresher.clock import Clock
+from thresher.core.errors import ConfigError
+from thresher.stores.protocol import Database
+from thresher.stores.sqlite.database import SQLite
+from thresher.stores.store import Store
+
+URL_FORMS = "sqlite:///path.db, postgresql://user@host/database or memory://"
+
+
+def check_url(url: str) -> str:
+    """The URL, with a relative path fixed now, so that a later `chdir` cannot split the queue."""
+    scheme, separator, rest = str(url).partition("://")
+    if separator and scheme in ("postgresql", "postgres"):
+        return url
+    if url == "memory://":
+        return url
+    if scheme == "sqlite" and rest.startswith("/") and rest not in ("/", "/:memory:"):
+        if "?" in rest:
+            raise ConfigError("A sqlite:/// URL takes no options. Write a ? in a path as %3F.")
+        return f"sqlite:///{Path(unquote(rest[1:])).expanduser().absolute().as_uri()[7:]}"
+    # The rest of an unknown URL may hold a password.
+    shown = f"{scheme}://..." if separator and len(scheme) < 30 else "given"
+    raise ConfigError(f"The store URL {shown} is not one of {URL_FORMS}.")
+
+
+def open_store(url: str, clock: Clock) -> Store:
+    """The store at a checked URL. It connects on first use."""
+    return Store(_database(url, clock))
+
+
+def _database(url: str, clock: Clock) -> Database:
+    if url == "memory://":
+        return SQLite(None, clock)
+    if url.startswith("sqlite:///"):
+        return SQLite(Path(unquote(url.removeprefix("sqlite:///"))), clock)
+    try:
+        from thresher.stores.postgres.database import Postgres
+    except ImportError as error:
+        raise ConfigError(
+            f"A PostgreSQL store needs the postgres extra ({error}). "
+            "Install it with: pip install 'thresher[postgres]'"
+        ) from None
+    return Postgres(url, clock)

@@ -1,0 +1,103 @@
+"""Publishers that arrive together share one commit."""
+
+import asyncio
+import threading
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from thresher.core.errors import StoreError
+from thresher.core.messages import Draft
+from thresher.core.routing import CHUNK_BYTES
+from thresher.stores.store import Store
+
+
+@dataclass
+class _Group:
+    drafts: list[Draft] = field(default_factory=list)
+    size: int = 0
+    done: bool = False
+    error: BaseException | None = None
+
+
+@dataclass
+class _Waiting:
+    """One event loop's publishes that wait for the next commit."""
+
+    entries: list[tuple[list[Draft], asyncio.Future[None]]] = field(default_factory=list)
+    task: asyncio.Task[None] | None = None
+
+
+class Committer:
+    """Whoever finds no commit under way writes for all who are waiting. It has no thread."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._open = _Group()
+        self._joining = threading.Lock()
+        self._writing = threading.Lock()
+        self._loops: WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting] = WeakKeyDictionary()
+
+    def publish(self, drafts: list[Draft]) -> None:
+        with self._joining:
+            if self._open.size > CHUNK_BYTES:
+                self._open = _Group()
+            group = self._open
+            group.drafts += drafts
+            group.size += len(drafts[0].body) * len(drafts)
+        with self._writing:
+            if not group.done:
+                self._write(group)
+                return
+        if group.error:
+            raise StoreError(str(group.error) or "The commit was interrupted.") from group.error
+
+    def _write(self, group: _Group) -> None:
+        with self._joining:
+            if self._open is group:
+                self._open = _Group()
+        try:
+            self._store.publish([group.drafts])
+        except BaseException as error:
+            group.error = error
+            raise
+        finally:
+            group.done = True
+
+    async def publish_async(self, drafts: list[Draft]) -> None:
+        loop = asyncio.get_running_loop()
+        waiting = self._loops.get(loop) or self._loops.setdefault(loop, _Waiting())
+        future = loop.create_future()
+        waiting.entries.append((drafts, future))
+        if waiting.task is None:
+            waiting.task = loop.create_task(self._flush(waiting))
+        await future
+
+    async def _flush(self, waiting: _Waiting) -> None:
+        entries = []
+        try:
+            while waiting.entries:
+                entries, waiting.entries = waiting.entries, []
+                error = None
+                try:
+                    await asyncio.to_thread(self._store.publish, _chunks([d for d, _ in entries]))
+                except Exception as failure:
+                    error = failure
+                for _, future in entries:
+                    if not future.done():
+                        future.set_exception(error) if error else future.set_result(None)
+        finally:
+            for _, future in entries + waiting.entries:  # only if this task was cancelled
+                future.cancel()
+            waiting.entries, waiting.task = [], None
+
+
+def _chunks(publishes: list[list[Draft]]) -> list[list[Draft]]:
+    chunks: list[list[Draft]] = [[]]
+    size = 0
+    for drafts in publishes:
+        if size > CHUNK_BYTES:
+            chunks.append([])
+            size = 0
+        chunks[-1] += drafts
+        size += len(drafts[0].body) * len(drafts)
+    return chunks

@@ -1,0 +1,242 @@
+"""A pool of connections to PostgreSQL, direct or through PgBouncer in transaction mode."""
+
+import select
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import psycopg
+from psycopg.sql import Literal
+from psycopg_pool import ConnectionPool, PoolTimeout
+
+from thresher.clock import Clock
+from thresher.core.errors import ConfigError, StoreError
+from thresher.core.signatures import Need
+from thresher.stores.postgres import schema
+from thresher.stores.postgres.loan import PostgresLoan, finish
+from thresher.stores.postgres.transaction import Execute, PostgresTransaction
+from thresher.stores.protocol import Record
+
+Connection = psycopg.Connection[Any]
+
+POOL_SIZE = 8
+CONNECT_TIMEOUT = 5.0
+# A commit that notifies takes a cluster-wide lock, so a process does it at most this often.
+# A worker polls faster than this just after it has been woken, and so misses nothing.
+NOTIFY_INTERVAL = 0.02
+SLOWEST_POLL = 0.2
+VACUUM_EVERY = 100_000
+# Durable must not depend on the server's defaults, nor the queue's lock on a newer snapshot.
+_SETTINGS = (
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+    "SELECT set_config('synchronous_commit', 'on', true) "
+    "WHERE current_setting('synchronous_commit') = 'off'"
+)
+
+
+class Postgres:
+    def __init__(self, url: str, clock: Clock) -> None:
+        self.clock = clock
+        self.address = schema.parse_url(url)
+        self.name = self.address.name
+        self.identity: Record | None = None  # what a caller's connection is checked against
+        self._channel = f"thresher {self.address.schema}"
+        self._pool: ConnectionPool[Connection] | None = None
+        self._opening = threading.Lock()
+        self._thread = threading.local()
+        self._idle_loans: dict[tuple[Need, Any], list[PostgresLoan]] = {}
+        self._direct = False
+        self._durable_by_default = False
+        self._notified_at = 0.0
+        self._unvacuumed = 0
+
+    @contextmanager
+    def read(self) -> Iterator[PostgresTransaction]:
+        with self._connection() as connection:
+            yield self.transaction(partial(_execute, connection.cursor(binary=True)))
+
+    @contextmanager
+    def write(self, queue: str | None = None) -> Iterator[PostgresTransaction]:
+        with self._connection() as connection:
+            connection.execute(f"BEGIN; {self._settings(0)}", prepare=False)
+            tx = self.transaction(partial(_execute, connection.cursor(binary=True)))
+            if queue is not None:
+                tx.lock(queue)
+            yield tx
+            connection.commit()
+
+    @contextmanager
+    def publish(self, single_statement: bool) -> Iterator[PostgresTransaction]:
+        with self.read() if single_statement and self._durable_by_default else self.write() as tx:
+            yield tx
+        if self._direct and time.monotonic() > self._notified_at + NOTIFY_INTERVAL:
+            self._notified_at = time.monotonic()
+            with suppress(StoreError), self.read() as tx:  # the messages are stored either way
+                tx.run("notify", channel=self._channel)
+
+    @contextmanager
+    def lend(self, need: Need, timeout: float, loop: Any) -> Iterator[PostgresLoan]:
+        # Apart from the pool, so that slow handlers cannot starve the heartbeat.
+        idle = self._idle_loans.setdefault((need, loop), [])
+        loan = self._take_idle(idle) or self._new_loan(need, loop)
+        try:
+            with loan.opened(self._settings(timeout)):
+                yield loan
+        finally:
+            idle.append(loan)
+
+    def end_loans(self, loop: Any) -> None:
+        for need in Need:
+            for loan in self._idle_loans.pop((need, loop), []):
+                loan.close()
+
+    def refuse_inside_loan(self) -> None:
+        """A publish has its own connection, and waits for nothing."""
+
+    def identify(self, worker: str, lease: float) -> None:
+        self._thread.worker = (worker, lease)
+
+    def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:
+        # Behind PgBouncer, LISTEN would subscribe some other client's session.
+        while self._direct and not stop.is_set():
+            with suppress(psycopg.Error), self._connect() as connection:
+                connection.execute(f'LISTEN "{self._channel}"')
+                wake()
+                while not stop.is_set():
+                    for _ in connection.notifies(timeout=0.2):
+                        wake()
+            stop.wait(1)
+
+    def poll_interval(self, idle_for: float) -> float:
+        # A publish in the caller's transaction does not notify, so polling never stops.
+        return min(max(idle_for / 2, NOTIFY_INTERVAL / 2), SLOWEST_POLL)
+
+    def tidy(self, settled: int) -> None:
+        # Claims walk over deleted index entries, and autovacuum looks only once a minute.
+        self._unvacuumed += settled
+        if self._unvacuumed >= VACUUM_EVERY:
+            self._unvacuumed = 0
+            tables = ", ".join(f'"{self.address.schema}".{t}' for t in ("messages", "batches"))
+            with self._connection() as connection:
+                connection.execute(f"VACUUM (SKIP_LOCKED, TRUNCATE false) {tables}", prepare=False)
+
+    def script(self, version: int) -> str:
+        create = f'CREATE SCHEMA IF NOT EXISTS "{self.address.schema}";\n' if version == 0 else ""
+        return f"BEGIN;\n{create}{schema.script(self.address, version)}\nCOMMIT;"
+
+    def close(self) -> None:
+        with self._opening:
+            pool, self._pool = self._pool, None
+        if pool:
+            pool.close()
+
+    def transaction(self, execute: Execute) -> PostgresTransaction:
+        return PostgresTransaction(execute, self.address.schema, self.clock)
+
+    def explain(self, error: Exception) -> StoreError:
+        cause = " ".join(str(error).split())
+        if isinstance(error, PoolTimeout):
+            cause = f"no connection within {CONNECT_TIMEOUT:g} s. Check that the server is up"
+        return StoreError(f"Cannot use the store {self.name}: {cause.rstrip('.')}.")
+
+    def _settings(self, handler_timeout: float) -> str:
+        """The last two end a worker's transaction if the worker freezes or is cut off."""
+        worker, lease = getattr(self._thread, "worker", ("", 30))
+        patience = max(lease, 10) + handler_timeout
+        name = Literal(f"thresher {worker}".strip()).as_string()
+        return (
+            f"{_SETTINGS}; SET LOCAL application_name = {name}; "
+            f"SET LOCAL idle_in_transaction_session_timeout = {min(patience, 2e6) * 1000:.0f}"
+        )
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        try:
+            pool = self._pool or self._open()
+            connection = pool.getconn()
+            while _has_hung_up(connection):
+                connection.close()
+                pool.putconn(connection)
+                connection = pool.getconn()
+            try:
+                yield connection
+            except BaseException:
+                with suppress(psycopg.Error):
+                    connection.rollback()
+                raise
+            finally:
+                pool.putconn(connection)
+        except psycopg.Error as error:
+            raise self.explain(error) from error
+
+    def _open(self) -> ConnectionPool[Connection]:
+        if not self._opening.acquire(timeout=CONNECT_TIMEOUT):
+            raise PoolTimeout
+        try:
+            self._pool = self._pool or self._new_pool()
+            return self._pool
+        finally:
+            self._opening.release()
+
+    def _new_pool(self) -> ConnectionPool[Connection]:
+        with self._connect() as connection:  # a pool would hide why it cannot connect
+            [(pid, synchronous, encoding)] = connection.execute(
+                "SELECT pg_backend_pid(), current_setting('synchronous_commit'), "
+                "current_setting('server_encoding')"
+            )
+            if encoding not in ("UTF8", "SQL_ASCII"):
+                raise ConfigError(f"{self.name} is a {encoding} database. Use a UTF8 one.")
+            schema.migrate(connection, self.address)
+            self._direct = pid == connection.info.backend_pid  # a pooler makes up its own
+            self._durable_by_default = synchronous != "off"
+        return ConnectionPool(
+            kwargs={**self.address.options, "autocommit": True, "prepare_threshold": None},
+            configure=self._configure,
+            min_size=1,
+            max_size=POOL_SIZE,
+            timeout=CONNECT_TIMEOUT,
+            reconnect_timeout=2,  # then the next caller starts over, with no long backoff
+            max_idle=60,
+            name="thresher",
+            open=True,
+        )
+
+    def _configure(self, connection: Connection) -> None:
+        if self._direct:  # PgBouncer before 1.22 has no prepared statements
+            connection.prepare_threshold = 2
+
+    def _connect(self) -> Connection:
+        return psycopg.connect(**self.address.options, autocommit=True, prepare_threshold=None)
+
+    def _take_idle(self, idle: list[PostgresLoan]) -> PostgresLoan | None:
+        with suppress(IndexError):
+            while _has_hung_up((loan := idle.pop()).connection):
+                loan.close()
+            return loan
+        return None
+
+    def _new_loan(self, need: Need, loop: Any) -> PostgresLoan:
+        driver = psycopg.Connection if need is Need.PSYCOPG else psycopg.AsyncConnection
+        threshold = 5 if self._direct else None
+        try:
+            opening = driver.connect(**self.address.options, prepare_threshold=threshold)
+            return PostgresLoan(finish(opening, loop), loop, self.transaction)
+        except psycopg.Error as error:
+            raise self.explain(error) from error
+
+
+def _execute(cursor: psycopg.Cursor[Any], text: str, parameters: dict[str, Any]) -> list[Record]:
+    cursor.execute(text, parameters)
+    return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
+
+
+def _has_hung_up(connection: psycopg.BaseConnection[Any]) -> bool:
+    """An idle connection has something to read only if its server has ended it."""
+    if connection.closed:
+        return True
+    poll = select.poll()
+    poll.register(connection.fileno(), select.POLLIN)
+    return bool(poll.poll(0))

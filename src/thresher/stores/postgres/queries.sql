@@ -1,0 +1,53 @@
+-- name: now
+SELECT NOW()
+
+-- name: settings
+-- The tables swing between empty and huge, so their statistics mislead the planner. Every statement
+-- of a claim or a settlement has an index made for it.
+set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+set_config('enable_sort', 'off', true), set_config('jit', 'off', true)
+
+-- name: lock
+-- The lock ends with the transaction, so it works behind PgBouncer.
+SELECT NOW() FROM (SELECT pg_advisory_xact_lock(:lock), {settings} OFFSET 0) AS locked
+
+-- name: insert
+-- Keyed messages keep their order even if the clock steps back.
+WITH clock AS MATERIALIZED (
+    SELECT now, CASE WHEN :keyed THEN CAST(setval('thresher_last_place', greatest(
+        (SELECT last_value FROM thresher_last_place), CAST(floor(now * 1e6) AS bigint)
+    )) AS double precision) / 1e6 ELSE now END AS place
+    FROM (SELECT NOW() AS now) AS server
+)
+INSERT INTO thresher_messages (queue, scope, state, place, wake_at, id, kind, key, weight, token,
+    sent_at, expires_at, headers, body)
+SELECT d.queue, d.scope, CASE WHEN d.delay IS NULL THEN 'ready' ELSE 'scheduled' END,
+    (SELECT place FROM clock) + coalesce(d.delay, 0), (SELECT now FROM clock) + d.delay,
+    d.id, d.kind, d.key, d.weight, d.token, coalesce(d.sent_at, (SELECT now FROM clock)),
+    (SELECT now FROM clock) + d.expires_in, d.headers, decode(d.body, 'base64')
+FROM json_to_recordset(CAST(:drafts AS json)) AS d (
+    queue text, scope text, id text, kind text, body text, key text, weight double precision,
+    headers text, token text, delay double precision, expires_in double precision,
+    sent_at double precision
+)
+
+-- name: identity
+-- A restored copy has the same name and system identifier, but it started at another time.
+SELECT current_database(), date_part('epoch', pg_postmaster_start_time())
+
+-- name: notify
+SELECT pg_notify(:channel, '')
+
+-- name: unblock
+UPDATE thresher_messages SET state = 'ready' WHERE seq IN SELECTED(
+    SELECT m.seq FROM EACH(:keys) AS keys, LATERAL (
+        SELECT seq FROM thresher_messages
+        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = keys.value
+        ORDER BY place, seq LIMIT :each
+    ) AS m
+)
+
+-- name: end_transactions
+-- A frozen or unreachable worker may hold a queue's lock, or the rows that its handler wrote.
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE application_name IN TEXTS(:names) AND usename = current_user AND pid <> pg_backend_pid()

@@ -1,0 +1,93 @@
+"""The store's URL and schema."""
+
+import re
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from thresher.core.errors import ConfigError
+from thresher.stores import sql
+from thresher.stores.postgres.transaction import lock_number
+
+# Without these, a server that has vanished would hang its callers for minutes.
+_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 10_000,
+    "client_encoding": "UTF8",
+    "fallback_application_name": "thresher",
+}
+
+
+class Address(NamedTuple):
+    options: dict[str, Any]
+    schema: str
+    name: str  # for people, without the password
+
+
+def parse_url(url: str) -> Address:
+    base, _, query = url.partition("?")
+    pairs = [pair for pair in query.split("&") if pair]
+    named = [unquote(pair.removeprefix("schema=")) for pair in pairs if pair.startswith("schema=")]
+    schema = named[-1] if named else "thresher"
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,50}", schema):
+        raise ConfigError("The URL's schema= must be 1 to 50 letters, digits, _ or -.")
+    others = "&".join(pair for pair in pairs if not pair.startswith("schema="))
+    try:
+        options = conninfo_to_dict(f"{base}?{others}" if others else base)
+    except psycopg.Error:  # its text may quote the password
+        options = None
+    # A password with a raw @, / or ? in it spills into the parts that errors quote.
+    if options is None or re.search(r"@.*@|://.*/.*@", base) or ("@" in query and ":" in base[11:]
+                                                                  and "@" not in base):  # fmt: skip
+        raise ConfigError(
+            "The PostgreSQL URL cannot be read. Write postgresql://user:password@host:port/database"
+            "?schema=name, with libpq's options only, and percent-encode @ : / ? % in a password."
+        )
+    user, port = options.get("user"), options.get("port")
+    place = f"{options.get('host', '')}{f':{port}' if port else ''}/{options.get('dbname', '')}"
+    name = f"postgresql://{f'{user}@' if user else ''}{place}?schema={schema}"
+    return Address({**_DEFAULTS, **options}, schema, name)
+
+
+def script(address: Address, version: int) -> str:
+    """The SQL that brings a schema at this version up to date."""
+    pending = sql.pending_migrations("postgres", version, address.name)
+    return re.sub(r"\bthresher_", f'"{address.schema}".', "\n".join(pending))
+
+
+def version(connection: psycopg.Connection[Any], schema: str) -> int:
+    # A catalog query: to_regclass could answer from a cache that predates the lock.
+    tables = "SELECT 1 FROM pg_tables WHERE schemaname = %s AND tablename = 'meta'"
+    if not connection.execute(tables, [schema]).fetchone():
+        return 0
+    return int(connection.execute(f'SELECT version FROM "{schema}".meta').fetchall()[0][0])
+
+
+def migrate(connection: psycopg.Connection[Any], address: Address) -> None:
+    """A store that is up to date is only read, so an app's role needs no right to create."""
+    schema = address.schema
+    if not script(address, version(connection, schema)):
+        return
+    try:
+        with connection.transaction():
+            connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            connection.execute("SELECT pg_advisory_xact_lock(%s)", [lock_number(schema, "")])
+            exists = "SELECT 1 FROM pg_namespace WHERE nspname = %s"
+            if not connection.execute(exists, [schema]).fetchone():
+                connection.execute(f'CREATE SCHEMA "{schema}"')
+            if pending := script(address, version(connection, schema)):
+                connection.execute(pending)
+    except psycopg.errors.InsufficientPrivilege as error:
+        raise ConfigError(
+            f"This role may not create the tables of {address.name}: {error}. Run `thresher "
+            "migrate` as a role that may, or give its administrator `thresher migrate --print`."
+        ) from None
+    except psycopg.errors.DuplicateTable as error:
+        raise ConfigError(
+            f"The schema {schema} is in use: {error}. Give Thresher its own, with ?schema=name."
+        ) from None

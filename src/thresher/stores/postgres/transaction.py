@@ -1,0 +1,70 @@
+"""Statements on a PostgreSQL connection, be it Thresher's or the caller's."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from thresher.clock import Clock
+from thresher.core.messages import Draft
+from thresher.stores import sql
+from thresher.stores.protocol import Fetch, Record
+
+# Sends one statement with pyformat parameters, and returns its rows.
+Execute = Callable[[str, dict[str, Any]], list[Record]]
+
+
+@cache
+def statements(schema: str) -> dict[str, str]:
+    elements = r"json_array_elements_text(CAST(\1 AS json))"
+    return sql.load_statements(
+        "postgres",
+        {
+            r"IN INTS\((:\w+)\)": r"= ANY(CAST(translate(\1, '[]', '{}') AS bigint[]))",
+            r"IN TEXTS\((:\w+)\)": rf"= ANY(ARRAY(SELECT {elements}))",
+            r"EACH\((:\w+)\)": elements,
+            # IN (SELECT ... LIMIT n) may be run more than once, and take more than n.
+            r"IN SELECTED\(((?s:.*?))\n\)": r"= ANY(ARRAY(\1))",
+            r"NOW\(\)": "coalesce(CAST(:now AS double precision), "
+            "date_part('epoch', clock_timestamp()))",
+            r"(?<![\w:]):(\w+)": r"%(\1)s",
+            r"\bthresher_": f'"{schema}".',
+        },
+    )
+
+
+def lock_number(schema: str, queue: str) -> int:
+    digest = hashlib.blake2b(f"thresher {schema} {queue}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
+class PostgresTransaction:
+    def __init__(self, execute: Execute, schema: str, clock: Clock) -> None:
+        self._execute = execute
+        self._schema = schema
+        self._statements = statements(schema)
+        self._now = clock.now() if clock.virtual else None
+
+    @property
+    def now(self) -> float:
+        if self._now is None:
+            self._now = float(self.run("now")[0][0])
+        return self._now
+
+    def run(self, name: str, /, **parameters: Any) -> list[Record]:
+        parameters["now"] = self._now
+        return self._execute(*sql.bind(self._statements, name, parameters))
+
+    @contextmanager
+    def stream(self, name: str, /, **parameters: Any) -> Iterator[Fetch]:
+        text, parameters = sql.bind(self._statements, name, parameters)
+        self._execute(f"DECLARE thresher_rows NO SCROLL CURSOR FOR {text}", parameters)
+        # The cursor ends with the transaction, and a transaction streams once.
+        yield lambda count: self._execute(f"FETCH {count:d} FROM thresher_rows", {})
+
+    def insert(self, drafts: Sequence[Draft]) -> None:
+        self.run("insert", drafts=list(drafts), keyed=any(draft.key for draft in drafts))
+
+    def lock(self, queue: str) -> None:
+        [(self._now,)] = self.run("lock", lock=lock_number(self._schema, queue))

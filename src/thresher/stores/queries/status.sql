@@ -1,0 +1,42 @@
+-- name: counts
+-- One statement, so that the counts come from one snapshot. A loose batch's rows are still `ready`.
+SELECT queue, state, count(*), min(CASE WHEN place > NOW() THEN NOW() ELSE place END)
+FROM thresher_messages GROUP BY queue, state
+UNION ALL
+SELECT queue, 'calling', sum(calling), NULL FROM thresher_batches
+WHERE state = 'running' GROUP BY queue
+UNION ALL
+SELECT queue, 'loose', sum(members), NULL FROM thresher_batches WHERE loose = 1 GROUP BY queue
+UNION ALL
+SELECT queue, 'suspects', count(*), NULL FROM thresher_batches
+WHERE state = 'suspect' GROUP BY queue
+UNION ALL
+SELECT queue, 'dead', count(*), NULL FROM thresher_dead GROUP BY queue
+
+-- name: all_healths
+SELECT queue, NULL, health FROM thresher_queues
+UNION ALL
+SELECT queue, scope, health FROM thresher_scopes
+
+-- name: count_pending
+SELECT count(*) FROM (
+    SELECT 1 FROM thresher_messages WHERE queue IN TEXTS(:queues) LIMIT :limit
+) AS pending
+
+-- name: queue_names
+-- From the indexes alone, so that a worker starts as quickly on a large backlog.
+WITH RECURSIVE ready (queue) AS (
+    SELECT min(queue) FROM thresher_messages WHERE state = 'ready'
+    UNION ALL
+    SELECT (SELECT min(queue) FROM thresher_messages WHERE state = 'ready' AND queue > ready.queue)
+    FROM ready WHERE queue IS NOT NULL
+), timed (queue) AS (
+    SELECT min(queue) FROM thresher_messages WHERE wake_at IS NOT NULL
+    UNION ALL
+    SELECT (SELECT min(queue) FROM thresher_messages
+        WHERE wake_at IS NOT NULL AND queue > timed.queue)
+    FROM timed WHERE queue IS NOT NULL
+)
+SELECT queue FROM ready WHERE queue IS NOT NULL
+UNION SELECT queue FROM timed WHERE queue IS NOT NULL
+UNION SELECT queue FROM thresher_batches

@@ -1,0 +1,112 @@
+"""Recording a verdict: every member's fate, and the follow-up messages, in one transaction."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import Struct, field
+from msgspec.structs import asdict, replace
+
+from thresher.core.handlers import AnyHandler
+from thresher.core.messages import DeadRow, Draft
+from thresher.core.policy import pacing
+from thresher.core.policy.state import Health, Lease, Verdict
+from thresher.stores import parking, publish, records
+from thresher.stores.protocol import Transaction
+
+
+class LeaseLost(Exception):
+    """Another worker has taken the batch. Nothing was recorded."""
+
+
+class Settlement(Struct):
+    verdict: Verdict
+    letters: list[DeadRow] = field(default_factory=list)
+    follow_ups: list[Draft] = field(default_factory=list)
+    error: str | None = None  # what `status` shows as the last error
+
+
+class Change(Struct):
+    """The health of a scope and of its handler, before and after a settlement."""
+
+    at: float
+    scope_before: Health
+    scope: Health
+    queue_before: Health
+    queue: Health
+
+
+def settle(
+    tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: pacing.Mode
+) -> Change:
+    verdict = settlement.verdict
+    dropped = tx.run("drop_batch", id=lease.id)
+    if not dropped:
+        raise LeaseLost
+    change = _record_health(tx, handler, lease, settlement, mode)
+    add_letters(tx, settlement.letters)
+    all_handled = len(verdict.handled) == len(lease.rows)
+    gone = verdict.handled
+    rows = lease.rows
+    if not all_handled:
+        ended = {*verdict.handled, *verdict.discarded, *verdict.dead}
+        gone, rows = list(ended), [row for row in rows if row.seq in ended]
+        if staying := [row.seq for row in lease.rows if row.seq not in ended]:
+            if verdict.counted:
+                tx.run("count_call", seqs=staying)
+            elif dropped[0][0]:
+                tx.run("set_state", state="held", seqs=staying)
+    parking.remove(tx, gone, [row.token for row in rows if row.token])
+    _keep_waiting(tx, handler, lease, verdict)
+    # Keys are looked at whatever the handler's options are now: an earlier version may have parked
+    # rows. A coalesced suspect frees its key's newer values too, so that they can replace it.
+    suspected = handler.coalesce_by and any(batch.suspect for batch in verdict.batches)
+    if keys := {row.key for row in (lease.rows if suspected else rows)} - {None}:
+        parking.unblock(tx, handler, lease.scope, keys)
+        if handler.coalesce_by and verdict.handled:
+            _supersede(tx, lease, keys if all_handled else _handled_keys(lease, verdict))
+    publish.insert(tx, settlement.follow_ups)
+    return change
+
+
+def add_letters(tx: Transaction, letters: Sequence[DeadRow]) -> None:
+    for letter in letters:
+        tx.run("add_dead", **asdict(letter))
+
+
+def _record_health(
+    tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: pacing.Mode
+) -> Change:
+    [stored] = tx.run("healths", queue=lease.queue, scope=lease.scope)
+    old_scope, old_queue = map(records.read_health, stored)
+    verdict = settlement.verdict
+    scope, queue = pacing.ended(old_scope, old_queue, lease, verdict, handler, mode, tx.now)
+    if settlement.error:
+        scope = replace(scope, error=settlement.error)
+        queue = replace(queue, error=settlement.error)
+    records.save_scope_health(tx, lease.queue, lease.scope, old_scope, scope)
+    records.save_queue_health(tx, lease.queue, old_queue, queue)
+    return Change(tx.now, old_scope, scope, old_queue, queue)
+
+
+def _keep_waiting(tx: Transaction, handler: AnyHandler, lease: Lease, verdict: Verdict) -> None:
+    if verdict.requeued:
+        tx.run("set_state", state="ready", seqs=verdict.requeued)
+    by_time = defaultdict(list)
+    for seq, wake_at in verdict.retry.items():
+        by_time[wake_at].append(seq)
+    for wake_at, seqs in by_time.items():
+        tx.run("retry_rows", seqs=seqs, wake_at=wake_at)
+    for batch in verdict.batches:
+        key = lease.rows[-1].key if batch.suspect and handler.coalesce_by else None
+        records.add_batch(tx, lease.queue, lease.scope, batch, key=key)
+
+
+def _handled_keys(lease: Lease, verdict: Verdict) -> set[str | None]:
+    handled = set(verdict.handled)
+    return {row.key for row in lease.rows if row.seq in handled} - {None}
+
+
+def _supersede(tx: Transaction, lease: Lease, keys: set[str | None]) -> None:
+    where = {"queue": lease.queue, "scope": lease.scope}
+    if tx.run("has_dead_keys", **where):
+        tx.run("supersede", keys=list(keys), **where)

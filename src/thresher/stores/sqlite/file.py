@@ -1,0 +1,89 @@
+"""Keeping a SQLite file safe among several processes.
+
+Up to 3.51.2, SQLite can corrupt a WAL file when one connection checkpoints just as another starts
+the log anew ("WAL-reset bug", sqlite.org/wal.html). Thresher's writers therefore take turns on a
+lock file, which covers the checkpoint that follows a commit. An application's own connections do
+not take that lock, so a file with other tables in it needs more:
+
+- It keeps its journal mode. Thresher turns on WAL only in a file that is all its own.
+- If it is in WAL mode, Thresher checkpoints only with TRUNCATE, which starts the log anew while
+  it still holds the checkpoint lock, and so leaves no later write to do it.
+"""
+
+import fcntl
+import os
+import sqlite3
+import time
+from pathlib import Path
+
+from thresher.stores.sqlite.loan import Connection
+from thresher.stores.sqlite.transaction import STATEMENTS
+
+LOCK_TIMEOUT = 30.0
+WAL_PAGES = 4_000
+WAL_BYTES = WAL_PAGES * 4096
+
+
+def connect(path: Path | None) -> Connection:
+    return sqlite3.connect(
+        path or ":memory:",
+        timeout=LOCK_TIMEOUT,
+        factory=Connection,
+        isolation_level=None,
+        check_same_thread=False,
+        cached_statements=256,
+    )
+
+
+class File:
+    def __init__(self, path: Path) -> None:
+        self._wal = Path(f"{path}-wal")
+        # Not the database itself: closing any other descriptor of it would drop SQLite's locks.
+        self._lock = os.open(f"{path}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
+        self._schema_version = None
+        self._shared = False
+
+    def lock(self) -> None:
+        deadline = time.monotonic() + LOCK_TIMEOUT
+        pause = 0.0001
+        while True:  # flock has no timeout of its own
+            try:
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise TimeoutError from None
+                time.sleep(pause)
+                pause = min(2 * pause, 0.002)
+
+    def unlock(self) -> None:
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def prepare(self, writer: Connection) -> None:
+        """Set up a new write connection."""
+        if not writer.execute(STATEMENTS["is_shared"]).fetchall():
+            writer.execute("PRAGMA journal_mode = WAL")
+        in_wal = writer.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        # With a rollback journal, only EXTRA syncs the deletion that makes a commit final.
+        writer.execute(f"PRAGMA synchronous = {'FULL' if in_wal else 'EXTRA'}")
+        writer.execute("PRAGMA fullfsync = ON")
+        writer.execute("PRAGMA secure_delete = FAST")
+        writer.execute("PRAGMA cache_size = -16000")
+        writer.execute(f"PRAGMA journal_size_limit = {4 * WAL_BYTES}")
+
+    def before_write(self, writer: Connection) -> None:
+        [(version,)] = writer.execute("PRAGMA schema_version")
+        if version != self._schema_version:  # the application may add its tables at any time
+            self._schema_version = version
+            self._shared = bool(writer.execute(STATEMENTS["is_shared"]).fetchall())
+            writer.execute(f"PRAGMA wal_autocheckpoint = {0 if self._shared else WAL_PAGES}")
+
+    def after_commit(self, writer: Connection) -> None:
+        if self._shared and self._wal.exists() and self._wal.stat().st_size > WAL_BYTES:
+            writer.execute("PRAGMA busy_timeout = 20")  # a long reader must not stall the queue
+            try:
+                writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                writer.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT * 1000:.0f}")
+
+    def close(self) -> None:
+        os.close(self._lock)

@@ -1,0 +1,60 @@
+"""The write connection, while a handler has it."""
+
+import sqlite3
+
+from thresher.clock import Clock
+from thresher.core.errors import ThresherError
+from thresher.stores.sqlite.transaction import SQLiteTransaction
+
+_STORE_FAULTS = (
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_CORRUPT,
+)
+_CANNOT_COMMIT = (
+    "A handler cannot commit, roll back or close the connection that it was given: its writes "
+    "commit with the batch. Remove the call (`with connection:` and executescript commit too)."
+)
+
+
+class Connection(sqlite3.Connection):
+    lent = False
+
+    def close(self) -> None:
+        if self.lent:
+            raise ThresherError(_CANNOT_COMMIT)
+        super().close()
+
+
+class SQLiteLoan:
+    def __init__(self, connection: Connection, clock: Clock) -> None:
+        self.connection = connection
+        self._clock = clock
+        connection.lent = True
+        # If a conflict clause rolls back, the next write must not commit by itself. With this,
+        # sqlite3 sends BEGIN first, which is denied.
+        connection.isolation_level = "IMMEDIATE"
+        connection.set_authorizer(_deny_transactions)
+
+    def is_store_fault(self, error: BaseException) -> bool:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_AUTH:
+            error.add_note(_CANNOT_COMMIT)
+        return code in _STORE_FAULTS
+
+    def take_back(self) -> SQLiteTransaction:
+        if not self.connection.in_transaction:
+            raise ThresherError("A statement of the handler rolled its transaction back.")
+        self.end()
+        return SQLiteTransaction(self.connection.cursor(), self._clock.now())
+
+    def end(self) -> None:
+        connection = self.connection
+        connection.lent = False
+        connection.set_authorizer(None)
+        connection.row_factory, connection.text_factory = None, str
+
+
+def _deny_transactions(action: int, *_: object) -> int:
+    return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_TRANSACTION else sqlite3.SQLITE_OK

@@ -1,0 +1,33 @@
+-- name: has_schema
+SELECT 1 FROM sqlite_schema WHERE name = 'thresher_meta'
+
+-- name: version
+SELECT version FROM thresher_meta
+
+-- name: is_shared
+SELECT 1 FROM sqlite_schema
+WHERE type = 'table' AND name NOT GLOB 'thresher_*' AND name NOT GLOB 'sqlite_*' LIMIT 1
+
+-- name: files
+PRAGMA database_list
+
+-- name: take_write_lock
+UPDATE thresher_meta SET version = version WHERE false
+
+-- name: next_place
+-- Keyed messages keep their order even if the clock steps back.
+UPDATE thresher_meta SET last_place = max(last_place, NOW()) RETURNING last_place
+
+-- name: unblock
+UPDATE thresher_messages SET state = 'ready' WHERE seq IN (
+    SELECT m.seq FROM json_each(:keys) AS keys CROSS JOIN thresher_messages AS m
+    WHERE m.seq IN (
+        SELECT seq FROM thresher_messages
+        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = keys.value
+        ORDER BY place, seq LIMIT :each
+    )
+)
+
+-- name: end_transactions
+-- A process that holds SQLite's lock can only be killed, and that is its supervisor's job.
+SELECT 1 WHERE false

@@ -1,0 +1,126 @@
+"""The queue's operations, each one transaction on a `Database`."""
+
+import os
+import socket
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from thresher.core.handlers import AnyHandler
+from thresher.core.messages import DeadRow, Draft
+from thresher.core.policy.pacing import Mode, Scope
+from thresher.core.policy.state import Health, Lease
+from thresher.stores import claim, publish, records, settle
+from thresher.stores.claim import Claim, Claimant
+from thresher.stores.protocol import Database
+from thresher.stores.settle import Change, Settlement
+
+SURVEY_PAGE = 1_000
+PURGE_CHUNK = 5_000
+
+
+class QueueState(NamedTuple):
+    now: float
+    health: Health
+    busy: bool  # it has ready rows or batches
+    wake_at: float | None  # when its next delayed row is due
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def now(self) -> float:
+        with self.database.read() as tx:
+            return tx.now
+
+    def publish(self, chunks: Iterable[list[Draft]], letters: Sequence[DeadRow] = ()) -> None:
+        """Store all of them or none."""
+        simple = isinstance(chunks, list) and len(chunks) == 1 and not letters
+        with self.database.publish(simple and not any(d.token for c in chunks for d in c)) as tx:
+            for drafts in chunks:
+                publish.insert(tx, drafts)
+            settle.add_letters(tx, letters)
+
+    def queue_states(self, queues: list[str]) -> dict[str, QueueState]:
+        """The one statement that an idle worker repeats."""
+        with self.database.read() as tx:
+            return {
+                queue: QueueState(now, records.read_health(health), bool(busy), wake_at)
+                for queue, now, health, busy, wake_at in tx.run("queue_states", queues=queues)
+            }
+
+    def survey(self, handler: AnyHandler, first: str, mode: Mode, now: float) -> list[Scope]:
+        """A page of the scopes that have anything to offer, by name. It takes no lock."""
+        parameters = claim.scope_parameters(handler, mode, now)
+        with self.database.read() as tx:
+            found = tx.run("scopes", first=first, limit=SURVEY_PAGE, **parameters)
+        return [records.read_scope(record) for record in found]
+
+    def wake(self, handler: AnyHandler) -> None:
+        """Make delayed rows that are due ready."""
+        with self.database.write(handler.name) as tx:
+            claim.wake_rows(tx, handler)
+
+    def claim(self, handler: AnyHandler, scope: str, who: Claimant, alone: bool) -> Claim:
+        """Lease the scope's next call, if one is due. `alone`: the worker runs no other call."""
+        with self.database.write(handler.name) as tx:
+            return claim.Claimer(tx, handler, scope, who, alone).claim()
+
+    def settle(
+        self, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: Mode
+    ) -> Change:
+        """Record a call's verdict, or raise `LeaseLost`."""
+        with self.database.write(lease.queue) as tx:
+            return settle.settle(tx, handler, lease, settlement, mode)
+
+    def renew(self, worker: str, queues: list[str], lease: float) -> None:
+        """Renew all of a worker's leases, with one write."""
+        host, pid = socket.gethostname(), os.getpid()
+        with self.database.write() as tx:
+            tx.run("renew_worker", id=worker, host=host, pid=pid, queues=queues, lease=lease)
+
+    def reap(self) -> bool:
+        """Free the leases that have run out. Says whether there were any."""
+        with self.database.write() as tx:
+            if gone := tx.run("drop_expired_workers"):
+                tx.run("end_transactions", names=[f"thresher {name}" for (name,) in gone])
+            return bool(tx.run("lose_orphans"))
+
+    def release(self, worker: str, keep: Iterable[str]) -> None:
+        """Free a worker's leases at once, but for `keep`."""
+        with self.database.write() as tx:
+            tx.run("lose_batches", owner=worker, keep=list(keep), hung=[])
+
+    def retire(self, worker: str, hung: Iterable[str] = ()) -> int:
+        """Forget a worker, and count the leases that it left. The calls in `hung` timed out."""
+        with self.database.write() as tx:
+            tx.run("drop_worker", id=worker)
+            return len(tx.run("lose_batches", owner=worker, keep=[], hung=list(hung)))
+
+    def has_unconfirmed_leases(self, worker: str, queues: list[str], since: float) -> bool:
+        """Whether a batch is leased to another worker that has not been heard from since then."""
+        with self.database.read() as tx:
+            return bool(tx.run("unconfirmed_leases", owner=worker, queues=queues, since=since))
+
+    def count_pending(self, queues: list[str], limit: int = 2**62) -> int:
+        with self.database.read() as tx:
+            return int(tx.run("count_pending", queues=queues, limit=limit)[0][0])
+
+    def stranded(self, queues: list[str]) -> dict[str, int]:
+        """How many messages are stored under other names than these."""
+        with self.database.read() as tx:
+            others = {name for (name,) in tx.run("queue_names")}.difference(queues)
+        return {name: self.count_pending([name]) for name in sorted(others)}
+
+    def purge(self, queues: list[str]) -> None:
+        """Forget ids and failures that no longer matter."""
+        for queue in queues:
+            with self.database.write(queue) as tx:
+                tx.run("purge_scopes", queue=queue)
+        while True:
+            with self.database.write() as tx:
+                if len(tx.run("purge_ids", limit=PURGE_CHUNK)) < PURGE_CHUNK:
+                    return
+
+    def close(self) -> None:
+        self.database.close()
