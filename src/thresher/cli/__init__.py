@@ -1,0 +1,30 @@
+"""The `thresher` command."""
+
+from typing import Any
+
+import click
+
+from thresher.cli.migrate import migrate
+from thresher.cli.run import run
+from thresher.core.errors import ThresherError, printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ThresherError as error:  # a user's mistake needs no traceback
+            raise click.ClickException(printable(str(error), 2_000)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="thresher")
+def main() -> None:
+    """Durable batch message processing.
+
+    APP is module:name, as in scores:app, or is taken from THRESHER_APP.
+    """
+
+
+main.add_command(run)
+main.add_command(migrate)

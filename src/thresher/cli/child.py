@@ -1,0 +1,128 @@
+"""One worker process of `thresher run`."""
+
+import asyncio
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from thresher.app import App
+from thresher.cli.loading import describe, load_app
+from thresher.cli.logs import log_to
+from thresher.core.policy.pacing import Mode
+from thresher.worker.session import Session
+from thresher.worker.setup import Observer, Report
+from thresher.worker.supervisor import PULSE_INTERVAL, Failure, Pulse, Ready
+from thresher.worker.threads import start_thread
+
+# How long a worker whose supervisor is gone may take to finish its calls.
+ORPHAN_GRACE = 3
+
+
+class Options(NamedTuple):
+    spec: str
+    mode: Mode
+    log_level: str
+    forward_logs: bool  # the supervisor is drawing a progress bar
+
+
+def main(options: Options, worker_id: str, pipe: Connection) -> None:
+    child = _Child(options, pipe)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM:
+            signal.signal(number, child.on_signal)
+    start_thread("pulse", child.keep_in_touch)
+    try:
+        app = load_app(options.spec)
+        log_to(
+            _Forward(child) if options.forward_logs else logging.StreamHandler(), options.log_level
+        )
+        asyncio.run(child.work(app, worker_id))
+    except Exception as error:
+        child.send(Failure(describe(error)))
+        sys.exit(1)
+    app.close()
+
+
+class _Child(Observer):
+    def __init__(self, options: Options, pipe: Connection) -> None:
+        self._options = options
+        self._pipe = pipe
+        self._sending = threading.RLock()
+        self._session: Session | None = None
+        self._lease = 0.0
+        self._finished = False
+        self._signalled = False
+
+    async def work(self, app: App, worker_id: str) -> None:
+        draining = self._options.mode.draining
+        setup = app._setup(self._options.mode, [self] if draining else [])
+        setup.id, self._lease = worker_id, setup.lease
+        store = setup.store
+
+        def announce() -> None:
+            pending = store.count_pending(setup.queues) if draining else 0
+            self.send(
+                Ready(app._open().url, store.database.name, setup.queues, setup.lease, pending)
+            )
+
+        # Before the first claim, whose call may end the process.
+        async with app._working(setup, announce) as session:
+            self._session = session
+            if self._signalled:
+                session.stop()
+            await session.wait()
+        self._finished = True
+        self._pulse()
+        if session.worker.hung_calls():
+            logging.shutdown()
+            sys.stdout.flush()
+            os._exit(1)  # a normal exit could wait for whatever the hung call holds
+
+    def on_signal(self, number: int, frame: object) -> None:
+        self._signalled = True
+        if self._session:
+            start_thread("stop", self._session.stop)  # a signal handler must take no lock
+        elif not self._lease:  # still importing, with nothing to finish
+            os._exit(0)
+
+    def settled(self, report: Report) -> None:
+        self._pulse()
+
+    def keep_in_touch(self) -> None:
+        with suppress(OSError):
+            while not self._pipe.poll(PULSE_INTERVAL):  # the supervisor never writes, only dies
+                self._pulse()
+                if self._session:
+                    # This fires even if a handler never lets go of the interpreter.
+                    faulthandler.dump_traceback_later(self._lease + 10, exit=True)
+        signal.alarm(ORPHAN_GRACE)
+        self.on_signal(signal.SIGTERM, None)
+
+    def send(self, message: object) -> None:
+        with self._sending, suppress(OSError):
+            self._pipe.send(message)
+
+    def _pulse(self) -> None:
+        if self._session is None:
+            return
+        with self._sending:
+            worker = self._session.worker
+            hung = [call.lease.id for call in worker.hung_calls()]
+            self.send(Pulse(worker.counts, hung, self._finished))
+        if hung:
+            self._session.stop()
+
+
+class _Forward(logging.Handler):
+    def __init__(self, child: _Child) -> None:
+        super().__init__()
+        self._child = child
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._child.send(self.format(record))

@@ -1,0 +1,71 @@
+"""`thresher run`."""
+
+import logging
+import sys
+from functools import partial
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from thresher.cli import child
+from thresher.cli.loading import app_argument
+from thresher.cli.logs import log_to
+from thresher.core.policy.pacing import Mode
+from thresher.worker.supervisor import Display, Ready, Supervisor
+from thresher.worker.worker import Drained
+
+log = logging.getLogger("thresher")
+
+
+@click.command()
+@app_argument
+@click.option("--processes", type=click.IntRange(1, 1000), default=1, help="Worker processes.")
+@click.option("--drain", is_flag=True, help="Stop when nothing more can be finished.")
+@click.option("--give-up", is_flag=True, help="With --drain: dead-letter what fails alone.")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+)
+def run(spec: str, processes: int, drain: bool, give_up: bool, log_level: str) -> None:
+    """Run the app's handlers, and replace a worker that crashes or hangs."""
+    if give_up and not drain:
+        raise click.UsageError("--give-up needs --drain.")
+    console = Console(stderr=True)
+    show_bar = drain and console.is_terminal
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not show_bar, transient=True) as progress:
+        log_to(logging.StreamHandler(), log_level)  # in here, it writes above the bar
+        options = child.Options(spec, Mode(drain, give_up), log_level, forward_logs=show_bar)
+        display = _Terminal(progress, processes)
+        supervisor = Supervisor(partial(child.main, options), processes, drain, display)
+        totals = supervisor.run()
+    if drain:
+        click.echo(
+            f"{totals.handled:,} handled, {totals.dead:,} dead, {totals.discarded:,} discarded, "
+            f"{totals.left:,} left"
+        )
+        if supervisor.signalled:
+            sys.exit(128 + supervisor.signalled)
+
+
+class _Terminal(Display):
+    def __init__(self, progress: Progress, processes: int) -> None:
+        self._progress = progress
+        self._processes = processes
+        self._task = progress.add_task("Draining", total=None)
+        self._total = 0
+
+    def started(self, ready: Ready) -> None:
+        handlers = ", ".join(ready.handlers) or "no handlers"
+        workers = f"{self._processes} processes" if self._processes > 1 else "1 process"
+        log.info("Serving %s from %s with %s.", handlers, ready.store, workers)
+        self._total = ready.pending
+
+    def progressed(self, totals: Drained) -> None:
+        done = totals.handled + totals.dead + totals.discarded
+        self._progress.update(self._task, completed=done, total=max(self._total, done))
+
+    def line(self, text: str) -> None:
+        self._progress.console.out(text, highlight=False)

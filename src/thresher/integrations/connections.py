@@ -1,0 +1,124 @@
+"""`publish(..., connection=)`: finds the driver's connection under whatever the caller holds."""
+
+import asyncio
+import re
+import sqlite3
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from thresher.core.errors import ConfigError
+from thresher.core.messages import Draft
+from thresher.stores import publish
+from thresher.stores.protocol import Database, Record, Transaction
+from thresher.stores.sqlite.database import SQLite
+from thresher.stores.sqlite.join import join as join_sqlite
+
+Chunks = Iterable[list[Draft]]
+
+
+def publish_in(database: Database, connection: Any, chunks: Chunks) -> None:
+    if _is_async(connection):
+        raise ConfigError("This connection is async. Use `await app.publish_async(...)` with it.")
+    _insert(_join(database, connection, None), chunks)
+
+
+async def publish_in_async(database: Database, connection: Any, chunks: Chunks) -> None:
+    library = _library(connection)
+    if library == "sqlalchemy" and _is_async(connection):
+        if not isinstance(database, SQLite):
+            await asyncio.to_thread(_connect, database)  # run_sync runs on the loop
+        session = connection if hasattr(connection, "run_sync") else connection()
+        await session.run_sync(lambda plain: publish_in(database, plain, chunks))
+    elif library == "django":
+        from asgiref.sync import sync_to_async
+
+        await sync_to_async(publish_in)(database, connection, chunks)
+    elif library == "psycopg":
+        loop = asyncio.get_running_loop()
+        sending = loop.run_in_executor(None, _insert, _join(database, connection, loop), chunks)
+        try:
+            await asyncio.shield(sending)
+        except asyncio.CancelledError:
+            # No statement may follow the caller's rollback, into a transaction of its own.
+            await asyncio.wait([sending])
+            raise
+    else:  # these belong to the thread that made them
+        publish_in(database, connection, chunks)
+
+
+def _connect(database: Database) -> None:
+    with database.read():
+        pass
+
+
+def _insert(joined: AbstractContextManager[Transaction], chunks: Chunks) -> None:
+    with joined as tx:
+        for drafts in chunks:
+            publish.insert(tx, drafts)
+
+
+def _join(database: Database, given: Any, loop: Any) -> AbstractContextManager[Transaction]:
+    library, raw, execute = _library(given), given, None
+    if library == "sqlalchemy" and hasattr(given, "commit"):
+        connection = given if hasattr(given, "exec_driver_sql") else given.connection()
+        if not connection.in_transaction():
+            connection.begin()  # or its commit() would not reach the driver
+        vendor, raw = connection.dialect.name, connection.connection.dbapi_connection
+        execute = partial(_execute_sqlalchemy, connection)
+    elif library == "django" and hasattr(given, "vendor"):
+        given.validate_no_broken_transaction()
+        given.ensure_connection()
+        vendor, raw = given.vendor, given.connection
+    elif isinstance(given, sqlite3.Connection):
+        vendor = "sqlite"
+    elif library == "psycopg" and hasattr(given, "commit"):
+        vendor = "postgresql"
+    else:
+        raise ConfigError(
+            f"connection= cannot be a {type(given).__name__}. Pass a sqlite3 or psycopg "
+            "connection, a SQLAlchemy Connection or Session, or django.db.connection."
+        )
+    if vendor != ("sqlite" if isinstance(database, SQLite) else "postgresql"):
+        raise ConfigError(
+            f"This connection is to a {vendor} database, but the store is {database.name}. To "
+            "publish in a transaction, keep both in one database."
+        )
+    if isinstance(database, SQLite):
+        return join_sqlite(database, raw)
+    from thresher.stores.postgres.database import Postgres
+    from thresher.stores.postgres.join import join as join_postgres
+
+    assert isinstance(database, Postgres)
+    info = getattr(getattr(raw, "driver_connection", raw), "info", None)
+    outside_transaction = raw.autocommit and not getattr(info, "transaction_status", 0)
+    return join_postgres(database, execute or partial(_execute, raw, loop), outside_transaction)
+
+
+def _execute(connection: Any, loop: Any, statement: str, parameters: Any) -> list[Record]:
+    from thresher.stores.postgres.loan import execute
+
+    if _library(connection) == "psycopg":
+        return execute(connection, loop, statement, parameters)
+    with connection.cursor() as cursor:  # Django on psycopg2
+        cursor.execute(statement, parameters)
+        return cursor.fetchall() if cursor.description else []
+
+
+def _execute_sqlalchemy(connection: Any, statement: str, parameters: Any) -> list[Record]:
+    from sqlalchemy import text
+
+    result = connection.execute(text(re.sub(r"%\((\w+)\)s", r":\1", statement)), parameters)
+    return [tuple(row) for row in result] if result.returns_rows else []
+
+
+def _library(connection: object) -> str | None:
+    """Told by name, so that nobody has to install a library that they do not use."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(connection).__mro__}
+    return next((name for name in ("sqlalchemy", "django", "psycopg") if name in packages), None)
+
+
+def _is_async(connection: object) -> bool:
+    names = {cls.__name__ for cls in type(connection).__mro__}
+    return bool(names & {"AsyncConnection", "AsyncSession", "async_scoped_session"})

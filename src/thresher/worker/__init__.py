@@ -1,0 +1,1 @@
+"""Claims batches, calls handlers and settles the results."""

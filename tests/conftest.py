@@ -1,0 +1,92 @@
+import os
+import secrets
+
+import pytest
+
+import thresher
+from tests.support import postgres
+from tests.support.processes import Project
+from thresher.clock import VirtualClock
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"In CI a skip is a failure. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_settings(monkeypatch):
+    monkeypatch.delenv("THRESHER_STORE", raising=False)
+    monkeypatch.delenv("THRESHER_APP", raising=False)
+
+
+@pytest.fixture(scope="session")
+def postgres_database():
+    """The URL of a database that this run has made for itself."""
+    with postgres.new_database() as url:
+        yield url
+
+
+@pytest.fixture
+def postgres_url(postgres_database):
+    return postgres.with_option(postgres_database, f"schema=test_{secrets.token_hex(6)}")
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def memory_url():
+    return "memory://"
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def url(request):
+    """Each kind of store, empty."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def shared_url(request):
+    """Each kind of store that several apps or processes can open."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def clock():
+    return VirtualClock()
+
+
+@pytest.fixture
+def open_app():
+    """Builds apps, and closes them afterwards. They use the real clock unless given another."""
+    apps = []
+
+    def build(store, *handlers, clock=None, **options):
+        app = thresher.App(handlers, store=store, **options)
+        app._clock = clock or app._clock
+        apps.append(app)
+        return app
+
+    yield build
+    for app in apps:
+        app.close()
+
+
+@pytest.fixture
+def make_app(open_app, url, clock):
+    """Builds an app on each kind of store. Its clock is virtual, so a drain never sleeps."""
+    return lambda *handlers, **options: open_app(url, *handlers, clock=clock, **options)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder, in which to write modules and run commands."""
+    with Project(tmp_path) as folder:
+        yield folder

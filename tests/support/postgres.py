@@ -1,0 +1,41 @@
+"""Databases on the machine's PostgreSQL, or on the one that THRESHER_TEST_POSTGRES names."""
+
+import os
+import re
+import secrets
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import psycopg
+import pytest
+
+SERVER = os.environ.get("THRESHER_TEST_POSTGRES", "postgresql:///postgres")
+
+
+@contextmanager
+def new_database():
+    try:
+        admin = psycopg.connect(SERVER, autocommit=True, connect_timeout=5)
+    except psycopg.OperationalError:
+        pytest.skip("No PostgreSQL server answers. Start one, or set THRESHER_TEST_POSTGRES.")
+    name = f"thresher_test_{secrets.token_hex(6)}"
+    parts = urlsplit(SERVER)
+    with admin:
+        admin.execute(f"CREATE DATABASE {name}")
+        try:
+            yield f"postgresql://{parts.netloc}/{name}" + (f"?{parts.query}" if parts.query else "")
+        finally:
+            admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def with_option(url, option):
+    return f"{url}{'&' if '?' in url else '?'}{option}"
+
+
+def without_schema(url):
+    """A store's URL as a driver takes it."""
+    return re.sub(r"[?&]schema=\w+", "", url)
+
+
+def schema_of(url):
+    return re.search(r"schema=(\w+)", url)[1]

@@ -1,0 +1,76 @@
+"""Real processes, and waiting for what they do."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+
+THRESHER = (sys.executable, "-m", "thresher")
+
+
+def eventually(condition, timeout=60):
+    """The condition's first true value. For what another process does, which sets no event here."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {timeout} s"
+        time.sleep(0.01)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Project:
+    def __init__(self, path):
+        self.path = path
+        self.env = dict(os.environ)
+        self._processes = []
+
+    def write(self, name, source):
+        (self.path / name).write_text(textwrap.dedent(source))
+
+    def lines(self, name):
+        """The complete lines of a file that a process may be writing."""
+        file = self.path / name
+        return file.read_text().split("\n")[:-1] if file.exists() else []
+
+    def run(self, *command, **options):
+        options = {"capture_output": True, "text": True, "timeout": 120, **options}
+        return subprocess.run(command, cwd=self.path, env=self.env, **options)
+
+    def thresher(self, *arguments, **options):
+        return self.run(*THRESHER, *arguments, **options)
+
+    def start(self, *command, log="log"):
+        """Start a process in a group of its own. Its output is added to the file `log`."""
+        with (self.path / log).open("a") as output:
+            process = subprocess.Popen(
+                command,
+                cwd=self.path,
+                env=self.env,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._processes.append(process)
+        return process
+
+    def kill(self, process):
+        """`kill -9` the process and its children."""
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        self._processes.remove(process)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in list(self._processes):
+            self.kill(process)
