@@ -1,0 +1,107 @@
+"""Loads a month of flights, 500 at a time, into a table that refuses the cancelled ones."""
+
+import argparse
+import gzip
+import logging
+import sqlite3
+import tempfile
+from collections import Counter
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+import msgspec
+from rich.console import Console
+from rich.progress import Progress
+
+import thresher
+
+TABLES = """
+CREATE TABLE flights (
+    id INTEGER PRIMARY KEY, carrier TEXT, flight INTEGER, tailnum TEXT, origin TEXT, dest TEXT,
+    time_hour TEXT, dep_delay INTEGER NOT NULL, distance INTEGER
+);
+CREATE TABLE planes (tailnum TEXT PRIMARY KEY, last_flight INTEGER NOT NULL);
+"""
+
+
+@dataclass
+class Flight:
+    id: int
+    carrier: str
+    flight: int
+    tailnum: str | None
+    origin: str
+    dest: str
+    time_hour: str
+    dep_delay: int | None  # None if the flight was cancelled
+    distance: int
+
+
+# There is no error handling here. A cancelled flight fails the whole insert, and Thresher finds it.
+@thresher.batch(size=500)
+def load(flights: list[Flight], db: sqlite3.Connection) -> None:
+    db.executemany("INSERT INTO flights VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", map(astuple, flights))
+
+
+@thresher.batch(size=500, coalesce_by=lambda flight: flight.tailnum)
+def track(flights: list[Flight], db: sqlite3.Connection) -> None:
+    last = [(flight.tailnum, flight.id) for flight in flights if flight.tailnum]
+    db.executemany("INSERT OR REPLACE INTO planes VALUES (?, ?)", last)
+
+
+def read_flights():
+    with gzip.open(Path(__file__).with_name("flights-2013-01.jsonl.gz")) as lines:
+        return [msgspec.json.decode(line, type=Flight) for line in lines]
+
+
+def run(database: Path) -> str:
+    with closing(sqlite3.connect(database)) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+        db.executescript(TABLES)
+
+    flights = read_flights()
+    calls = Counter()
+    progress = Progress(console=Console(stderr=True))
+    bars = {name: progress.add_task(name, total=len(flights)) for name in ("load", "track")}
+
+    @contextmanager
+    def count(batch):
+        calls[batch.handler] += 1
+        yield
+        progress.advance(bars[batch.handler], len(batch.members))
+
+    app = thresher.App(
+        [load, track],
+        store=f"sqlite:///{database}",
+        middleware=[count],
+        on_dead_letter=lambda letter: progress.advance(bars[letter.handler]),
+    )
+    with progress, closing(app):
+        app.publish_many(flights)
+        app.drain(give_up=True)  # a one-off load: what fails alone is dead
+        dead = app.dead_letters.count()
+
+    with closing(sqlite3.connect(database)) as db:
+        [(loaded, miles)] = db.execute("SELECT count(*), sum(distance) FROM flights")
+        [(planes,)] = db.execute("SELECT count(*) FROM planes")
+    return (
+        f"{len(flights):,} flights published\n"
+        f"{loaded:,} loaded, {miles:,} miles\n"
+        f"{dead:,} dead letters, the cancelled flights\n"
+        f"{planes:,} planes\n"
+        f"{calls.total():,} handler calls: {calls['load']:,} to load, {calls['track']:,} to track"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--keep", type=Path, metavar="FILE", help="keep the database, as a new file"
+    )
+    keep = parser.parse_args().keep
+    if keep and keep.exists():
+        parser.error(f"{keep} exists already. Name a new file.")
+    logging.getLogger("thresher").setLevel(logging.CRITICAL)  # the summary tells of the 521
+    with tempfile.TemporaryDirectory() as folder:
+        print(run(keep or Path(folder, "flights.db")))
