@@ -1,31 +1,58 @@
-"""Counts what a worker settles, for the dashboard's charts."""
+"""Counts what a worker settles and what still waits, for the dashboard's charts."""
 
+import math
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Iterable
 
+from thresher.stores import history
+from thresher.stores.history import Tally
 from thresher.stores.store import Store
 from thresher.worker.setup import Observer, Report
 
+# After counting a backlog, rest this many times as long. A large one is then counted less often.
+REST = 500
+TRIM_INTERVAL = 300
+
 
 class History(Observer):
-    def __init__(self) -> None:
+    def __init__(self, queues: Iterable[str] = ()) -> None:
         self._lock = threading.Lock()
-        self._counts: dict[str, Counter[str]] = defaultdict(Counter)
+        self._tallies: dict[str, Tally] = defaultdict(Tally)
+        self._count_at = dict.fromkeys(queues, -math.inf)
+        self._sample_at = self._trim_at = -math.inf
 
     def settled(self, report: Report) -> None:
         verdict = report.settlement.verdict
         with self._lock:
-            counts = self._counts[report.lease.queue]
-            counts["handled"] += len(verdict.handled)
-            counts["dead"] += len(verdict.dead)
-            counts["calls"] += report.items is not None
-            counts["items"] += len(report.items or ())
+            tally = self._tallies[report.lease.queue]
+            tally.handled += len(verdict.handled)
+            tally.dead += len(verdict.dead)
+            tally.calls += report.items is not None
+            tally.items += len(report.items or ())
 
     def flush(self, store: Store) -> None:
+        database = store.database
+        now = database.clock.monotonic()
+        backlogs = {}
+        if now >= self._sample_at:
+            self._sample_at = now + history.SLOT
+            backlogs = {queue: self._backlog(store, queue) for queue in self._count_at}
         with self._lock:
-            counts, self._counts = self._counts, defaultdict(Counter)
-        if counts:
-            with store.database.write() as tx:
-                for queue, count in sorted(counts.items()):
-                    tx.run("add_history", queue=queue, slot=int(tx.now // 10), **count)
-                    tx.run("trim_history", queue=queue, slot=int(tx.now // 10) - 360)
+            tallies, self._tallies = self._tallies, defaultdict(Tally)
+        for queue, backlog in backlogs.items():  # even an empty tally shows that a worker was up
+            tallies[queue].backlog = backlog
+        if tallies:
+            history.add(database, tallies)
+        if now >= self._trim_at:
+            self._trim_at = now + TRIM_INTERVAL
+            history.trim(database)
+
+    def _backlog(self, store: Store, queue: str) -> int | None:
+        clock = store.database.clock
+        started = clock.monotonic()
+        if started < self._count_at[queue]:
+            return None
+        backlog = history.count_backlog(store.database, queue)
+        self._count_at[queue] = started + REST * (clock.monotonic() - started)
+        return backlog
