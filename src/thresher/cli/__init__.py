@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from thresher.cli.migrate import migrate
-from thresher.cli.run import run
+from thresher.cli import control, dead, migrate, publish, run, status
 from thresher.core.errors import ThresherError, printable
 
 
@@ -26,5 +25,11 @@ def main() -> None:
     """
 
 
-main.add_command(run)
-main.add_command(migrate)
+main.add_command(run.run)
+main.add_command(status.status)
+main.add_command(dead.dead)
+main.add_command(publish.publish)
+main.add_command(control.pause)
+main.add_command(control.resume)
+main.add_command(control.move)
+main.add_command(migrate.migrate)

@@ -1,0 +1,165 @@
+"""`thresher status`."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime
+
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from thresher.app import App
+from thresher.cli.arguments import duration, json_option, open_app
+from thresher.cli.loading import app_argument
+from thresher.cli.output import cell, console, table, to_json
+from thresher.core.display import counted, due, span, stamp
+from thresher.core.errors import StoreError, printable
+from thresher.core.times import to_datetime
+from thresher.stores.pausing import is_unattended
+from thresher.stores.status import QueueStatus
+
+WATCH_INTERVAL = 1.0
+SCOPES_SHOWN = 5
+
+_COUNTS = ("Waiting", "Running", "Retrying", "Scheduled", "Dead")
+_STYLES = {"ok": "green", "paused": "yellow", "down": "bold red", "stranded": "bold red"}
+
+
+@click.command()
+@app_argument
+@click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
+@click.option("--check", is_flag=True, help="Exit with 1 if a queue is stuck, and say why.")
+@click.option(
+    "--max-age",
+    type=duration,
+    metavar="DURATION",
+    help="With --check: also fail if a message has waited longer, as in 15m.",
+)
+@json_option
+def status(spec: str, watch: bool, check: bool, max_age: float | None, as_json: bool) -> None:
+    """Show what is in each queue, and why it is or is not moving."""
+    if watch and check:
+        raise click.UsageError("--check looks once, so it cannot be used with --watch.")
+    if max_age is not None and not check:
+        raise click.UsageError("--max-age needs --check.")
+    app = open_app(spec)
+    queues = app.status()
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _watch(app, as_json)
+    elif as_json:
+        click.echo(to_json(queues))
+    else:
+        console().print(_view(app, queues))
+    if check:
+        faults = [fault for item in queues.items() for fault in _faults(*item, max_age)]
+        for fault in faults:
+            click.echo(f"Unhealthy: {printable(fault, 1_000)}", err=True)
+        sys.exit(1 if faults else 0)
+
+
+def _faults(name: str, queue: QueueStatus, max_age: float | None) -> Iterator[str]:
+    """A pause is no fault, for someone asked for it. Nor are dead letters: the rest flows."""
+    if queue.state == "stranded":
+        if queue.pending:
+            yield f"{name} has {counted(queue.pending, 'message')} and no handler."
+        return
+    if down := [scope for scope in queue.scopes if scope.state == "down"]:
+        yield f"{down[0].name} is down: {down[0].last_error}"
+    if is_unattended(queue):
+        yield f"{name} has messages and no live worker."
+    if max_age is not None and (queue.oldest_age or 0) > max_age:
+        yield f"{name} has a message that has waited {span(queue.oldest_age or 0)}."
+
+
+def _watch(app: App, as_json: bool) -> None:
+    screen = console()
+    if screen.is_terminal and not as_json:
+        with Live(console=screen, auto_refresh=False) as live:
+            for view in _views(app, as_json):
+                live.update(view, refresh=True)
+        return
+    for view in _views(app, as_json):
+        if isinstance(view, str):
+            click.echo(view)
+        elif as_json:
+            click.echo(view, err=True)
+        else:
+            screen.print(view, "")
+
+
+def _views(app: App, as_json: bool) -> Iterator[RenderableType]:
+    while True:
+        started = time.monotonic()
+        view: RenderableType
+        try:
+            view = to_json(app.status()) if as_json else _view(app, app.status())
+        except StoreError as error:  # an outage is just when someone is watching
+            view = cell(str(error), "red")
+        cost = time.monotonic() - started
+        yield view
+        time.sleep(max(WATCH_INTERVAL, min(4 * cost, 10)))
+
+
+def _view(app: App, queues: Mapping[str, QueueStatus]) -> Group:
+    now = to_datetime(app._store.now())
+    notes = [note for name, queue in queues.items() for note in _notes(name, queue, now)]
+    workers = {worker.id: worker for queue in queues.values() for worker in queue.workers}
+    seen = [
+        cell(
+            f"Worker {worker.pid} on {worker.host}: up "
+            f"{span((now - worker.started_at).total_seconds())}, last seen "
+            f"{span((now - worker.seen_at).total_seconds())} ago"
+        )
+        for worker in workers.values()
+    ]
+    return Group(
+        cell(f"{app._store.database.name} at {stamp(now)}", "dim"),
+        "",
+        _counts(queues),
+        *([Text(), *notes] if notes else []),
+        "",
+        *(seen or [Text("No live workers.")]),
+    )
+
+
+def _counts(queues: Mapping[str, QueueStatus]) -> Table:
+    numbers = (*_COUNTS, "Oldest", "Workers")
+    counts = table("Queue", "State", *numbers, numbers=numbers)
+    counts.padding = (0, 1, 0, 0) if console().width < 100 else (0, 1)
+    for name, queue in queues.items():
+        counts.add_row(
+            cell(name),
+            cell(queue.state, _STYLES[queue.state]),
+            *map(cell, (queue.waiting, queue.running, queue.retrying, queue.scheduled)),
+            cell(queue.dead, "red"),
+            cell(None if queue.oldest_age is None else span(queue.oldest_age)),
+            cell(len(queue.workers)),
+        )
+    return counts
+
+
+def _notes(name: str, queue: QueueStatus, now: datetime) -> Iterator[Text]:
+    if queue.state == "stranded":
+        yield cell(
+            f"{name} is stranded: {queue.reason}. If it was renamed, use `thresher move`.", "red"
+        )
+        return
+    for scope in queue.scopes[:SCOPES_SHOWN]:
+        note = f"{scope.name} is {scope.state} until `thresher resume`."
+        if scope.next_try:
+            when = due(scope.next_try, now)
+            note = f"{scope.name} is {scope.state}, next try {when}: {scope.last_error}"
+        yield cell(note, _STYLES[scope.state])
+    if len(queue.scopes) > SCOPES_SHOWN:
+        yield cell(f"{name} has more scopes that are down or paused. See --json.")
+    if is_unattended(queue):
+        yield cell(f"{name} has messages and no live worker. Use `thresher run`.", "yellow")
+    if queue.suspects and not queue.scopes:
+        yield cell(f"{name} has {counted(queue.suspects, 'suspect')}, kept until a call passes.")
+    if queue.last_error and not queue.scopes and (queue.retrying or queue.dead):
+        yield cell(f"{name} last failed with {queue.last_error}")

@@ -1,0 +1,47 @@
+"""Numbers, times and users' text, as the command line and the dashboard show them."""
+
+from contextlib import suppress
+from datetime import datetime
+
+import msgspec
+
+from thresher.core.errors import printable
+
+# A body is cut at this many bytes. `thresher dead show --json` gives all of it.
+MAX_SHOWN = 64 * 2**10
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def span(seconds: float) -> str:
+    """A duration in its largest fitting unit, as in `3 min`."""
+    for unit, length in (("d", 86_400), ("h", 3_600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:,.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def due(moment: datetime, now: datetime) -> str:
+    wait = (moment - now).total_seconds()
+    return f"in {span(wait)}" if wait >= 1 else "now"
+
+
+def stamp(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def lines(text: str) -> str:
+    """Text that keeps its line breaks, and can do nothing else to a terminal or a page."""
+    return "\n".join(printable(line, len(line)) for line in text.rstrip("\n").split("\n"))
+
+
+def body_text(body: bytes) -> str:
+    """A body, indented if it is JSON."""
+    size = len(body)
+    if size <= MAX_SHOWN:
+        with suppress(msgspec.DecodeError, RecursionError):
+            body = msgspec.json.format(body)
+    text = lines(body[:MAX_SHOWN].decode(errors="backslashreplace"))
+    return text if len(body) <= MAX_SHOWN else f"{text}\n[cut short: it has {size:,} bytes]"

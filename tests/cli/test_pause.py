@@ -1,0 +1,70 @@
+import thresher
+from tests.support.orders import Desk, Order, lease
+from thresher.core.policy.pacing import Mode
+from thresher.core.policy.state import Signal, Verdict
+from thresher.stores.settle import Settlement
+
+
+def test_a_pause_holds_one_handler_until_it_is_resumed(shop, cli, clock):
+    ship, bill = Desk(), Desk()
+    app = shop(ship.handler("ship"), bill.handler("bill"))
+    cli("pause shop:app ship")
+    app.publish(Order(1), tenant="acme")
+    clock.advance(30 * 86_400)
+
+    app.drain(give_up=True)
+    assert (ship.calls, bill.handled) == (0, [1])
+    assert app.status()["ship"].state == "paused"
+
+    cli("resume ship", env={"THRESHER_APP": "shop:app"})
+    app.drain()
+    assert ship.handled == [1]
+
+
+def test_a_call_that_was_running_does_not_end_the_pause(shop, cli):
+    app = shop(Desk().handler())
+    app.publish(Order(1))
+    running = lease(app)
+    cli("pause shop:app ship")
+
+    passed = Verdict(Signal.PASSED, handled=[row.seq for row in running.rows])
+    app._store.settle(app.handlers["ship"], running, Settlement(passed), Mode())
+
+    assert app.status()["ship"].state == "paused"
+
+
+def test_resume_ends_timed_pauses(shop, cli):
+    desk = Desk()
+    app = shop(desk.handler())
+    desk.error = thresher.RetryLater(3_600, all_scopes=True)
+    app.publish(Order(1), tenant="acme")
+    app.drain()
+    desk.error = None
+    assert app.drain().handled == 0
+
+    cli("resume shop:app ship")
+
+    assert app.drain().handled == 1
+
+
+def test_resume_lets_a_scope_that_is_down_try_at_once_and_only_once(shop, cli):
+    desk = Desk()
+    app = shop(desk.handler())
+    desk.go_down(app, ConnectionError())
+    calls = desk.calls
+    app.drain()
+    assert desk.calls == calls
+
+    cli("resume shop:app ship")
+    app.drain()
+    assert desk.calls == calls + 1
+
+    desk.error = None
+    cli("resume shop:app ship")
+    assert app.drain().handled == 200
+
+
+def test_an_unknown_handler_is_refused(shop, cli):
+    shop(Desk().handler())
+    for command in ("pause", "resume"):
+        assert "There are: 'ship'" in cli(f"{command} shop:app shp", code=1).stderr

@@ -1,0 +1,112 @@
+import dataclasses
+import json
+import signal
+
+import thresher
+from tests.support.orders import HOSTILE, Desk, Order
+from tests.support.processes import THRESHER, eventually
+
+
+def row(result, name):
+    return next(line.split() for line in result.stdout.splitlines() if line.startswith(name))
+
+
+def test_the_table_has_counts_age_and_workers(shop, cli, clock):
+    desk = Desk()
+    app = shop(desk.handler())
+    desk.kill(app, KeyError("sku"), 1)
+    app.publish_many(map(Order, range(1_200)))
+    app.publish(Order(0), delay=3_600)
+    clock.advance(300)
+    app._store.renew("w1", ["ship"], 30)
+
+    result = cli("status shop:app")
+
+    assert row(result, "ship") == ["ship", "ok", "1,200", "0", "0", "1", "1", "5", "min", "1"]
+    assert "last failed with KeyError: 'sku'" in result.stdout
+    assert "last seen 0 s ago" in result.stdout
+
+
+def test_json_has_every_field_of_status_by_queue(shop, cli):
+    desk = Desk()
+    desk.go_down(shop(desk.handler()), ConnectionError("refused"), tenant="acme")
+
+    queues = json.loads(cli("status --json", env={"THRESHER_APP": "shop:app"}).stdout)
+
+    assert list(queues) == ["ship"]
+    assert list(queues["ship"]) == [f.name for f in dataclasses.fields(thresher.QueueStatus)]
+    assert queues["ship"]["state"] == "down"
+    assert queues["ship"]["scopes"][0]["tenant"] == "acme"
+    assert queues["ship"]["next_try"].endswith("Z")
+
+
+def test_a_scope_that_is_down_is_explained_and_fails_the_check(shop, cli):
+    desk = Desk()
+    desk.go_down(shop(desk.handler()), ConnectionError(HOSTILE), tenant="acme")
+
+    result = cli("status shop:app --check", code=1)
+
+    assert "ship (tenant acme) is down, next try in" in result.stdout
+    assert "Unhealthy: ship (tenant acme) is down: ConnectionError" in result.stderr
+    assert "[bold]x[/nope] :smile: \\x1b[2J" in result.stdout
+    assert result.output.replace("\n", "").isprintable()
+
+
+def test_the_check_wants_a_worker_only_for_messages_that_are_due(shop, cli, clock):
+    desk = Desk()
+    app = shop(desk.handler())
+    desk.kill(app, KeyError(), 1)
+    app.publish(Order(2), delay=3_600)
+    cli("status shop:app --check")
+
+    app.publish(Order(3))
+    assert "no live worker" in cli("status shop:app --check", code=1).stderr
+
+    app._store.renew("w1", ["ship"], 30)
+    cli("status shop:app --check")
+
+    clock.advance(31)
+    cli("status shop:app --check", code=1)
+
+
+def test_a_pause_fails_the_check_only_past_max_age(shop, cli, clock):
+    shop(Desk().handler()).publish(Order(1))
+    cli("pause shop:app ship")
+    clock.advance(600)
+
+    assert "paused until `thresher resume`" in cli("status shop:app --check").stdout
+    cli("status shop:app --check --max-age 11m")
+    assert "waited 10 min" in cli("status shop:app --check --max-age 9m", code=1).stderr
+
+
+def test_a_stranded_queue_is_named_and_fails_the_check(shop, cli):
+    shop(Desk().handler("old")).publish(Order(1))
+    shop(Desk().handler("new"))
+
+    result = cli("status shop:app --check", code=1)
+
+    assert row(result, "old")[:3] == ["old", "stranded", "1"]
+    assert "thresher move" in result.stdout
+
+
+def test_mistakes_get_a_sentence(cli, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "storeless.py").write_text("import thresher\napp = thresher.App([])")
+
+    assert "APP" in cli("status", code=2).stderr
+    assert "no module nowhere" in cli("status nowhere:app", code=1).stderr
+    assert "THRESHER_STORE" in cli("status storeless:app", code=1).stderr
+    assert "needs --check" in cli("status storeless:app --max-age 1h", code=2).stderr
+    assert "such as 90s" in cli("status storeless:app --check --max-age soon", code=2).stderr
+
+
+def test_watch_follows_the_store_until_interrupted(project, open_app, sqlite_url):
+    project.write("shop.py", f"import thresher\napp = thresher.App([], store={sqlite_url!r})")
+    watcher = project.start(*THRESHER, "status", "shop:app", "--watch", "--json")
+    assert eventually(lambda: project.lines("log"))[0] == "{}"
+
+    open_app(sqlite_url, Desk().handler()).publish(Order(1))
+
+    assert eventually(lambda: json.loads(project.lines("log")[-1]))["ship"]["waiting"] == 1
+    watcher.send_signal(signal.SIGINT)
+    assert watcher.wait(30) == 0

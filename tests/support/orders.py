@@ -1,0 +1,57 @@
+"""A small app's parts, for the tests of the command line and the dashboard."""
+
+from dataclasses import dataclass
+
+import thresher
+from thresher.core.policy.pacing import Mode
+
+HOSTILE = "<script>alert(1)</script> [bold]x[/nope] :smile: \x1b[2J\x9b31m\u202e\r{{7*7}}"
+
+
+@dataclass
+class Order:
+    number: int
+    key: str = ""
+    note: str = ""
+
+
+class Desk:
+    """Makes handlers that record what they handle, and fail when they are told to."""
+
+    def __init__(self):
+        self.handled = []
+        self.calls = 0
+        self.error = None  # of every call
+        self.bad = {}  # errors by order number
+
+    def handler(self, name="ship", **options):
+        @thresher.batch(name=name, **options)
+        def handle(orders: list[Order]):
+            self.calls += 1
+            if self.error:
+                raise self.error
+            for order in orders:
+                if order.number in self.bad:
+                    raise self.bad[order.number]
+            self.handled += [order.number for order in orders]
+
+        return handle
+
+    def kill(self, app, error, *numbers, note="", key="", **options):
+        """Make dead letters whose ids are `o1`, `o2` and so on."""
+        self.bad = dict.fromkeys(numbers, error)
+        orders = [Order(number, key, note) for number in numbers]
+        app.publish_many(orders, id=lambda order: f"o{order.number}", **options)
+        app.drain(give_up=True)
+        self.bad = {}
+
+    def go_down(self, app, error, **options):
+        self.error = error
+        app.publish_many(map(Order, range(1_000, 1_200)), **options)
+        app.drain()
+
+
+def lease(app, name="ship"):
+    """Begin a call, as a worker that then goes silent."""
+    claimant = app._setup(Mode(draining=True)).claimant
+    return app._store.claim(app.handlers[name], "", claimant, alone=True).lease
