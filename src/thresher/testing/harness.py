@@ -1,0 +1,298 @@
+"""What a test holds: one app's store in memory, the means to run it, and what has happened."""
+
+import asyncio
+import copy
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from random import Random
+from typing import Any
+
+from thresher.app import App, _Opened
+from thresher.clock import VirtualClock
+from thresher.core.batching import Contents
+from thresher.core.errors import ConfigError
+from thresher.core.handlers import AnyHandler, Handler
+from thresher.core.messages import DeadLetter, Envelope
+from thresher.core.policy.pacing import Mode
+from thresher.core.rules import Poison, RetryLater
+from thresher.core.signatures import Need, Signature
+from thresher.core.times import Duration, seconds, to_datetime
+from thresher.stores.committer import Committer
+from thresher.stores.sqlite.database import SQLite
+from thresher.stores.store import Store
+from thresher.testing.hosting import Host, host_async, host_sync
+from thresher.testing.stepper import Stepper
+from thresher.worker import invoke
+from thresher.worker.setup import Report
+from thresher.worker.story import Story
+from thresher.worker.worker import Drained, _Totals
+
+# A trigger sees every way of publishing, and forgets what is rolled back.
+_KEEP_PUBLISHED = """
+CREATE TEMP TABLE thresher_published (queue, kind, body);
+CREATE TEMP TRIGGER thresher_keep AFTER INSERT ON thresher_messages
+BEGIN INSERT INTO thresher_published VALUES (new.queue, new.kind, new.body); END;
+"""
+
+_Errors = tuple[type[BaseException], ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a handler. `items` is a list for a single-message handler too."""
+
+    handler: str
+    items: list[Any]
+    tenant: str | None
+    error: BaseException | None
+    at: datetime
+    members: tuple[Envelope[Any], ...] = field(repr=False)
+
+
+@dataclass(eq=False)
+class _Expectation:
+    errors: _Errors
+    met: bool = False
+
+
+class Harness:
+    """Handlers run only inside `drain` and `advance`, one call at a time."""
+
+    def __init__(self, app: App, clock: VirtualClock) -> None:
+        self.app = app
+        self.calls: list[Call] = []
+        self.follow_ups: list[Any] = []  # what handlers published through `Outcome`
+        self._clock = clock
+        self._random = Random(0)
+        self._story = Story()
+        self._handlers = {name: _for_memory(handler) for name, handler in app.handlers.items()}
+        self._expectations: list[_Expectation] = []
+        self._hook_errors: list[BaseException] = []
+        self._closed = False
+        self._database = SQLite(None, clock)
+        with self._database.write():
+            pass  # creates the schema
+        self.connection.executescript(_KEEP_PUBLISHED)
+        store = Store(self._database)
+        self._opened = _Opened("memory://", store, Committer(store))
+
+    def publish(self, *messages: object, **options: Any) -> list[str]:
+        """Publish each as `app.publish` does, with its options, and return the ids."""
+        self._check_open()
+        return [self.app.publish(message, **options) for message in messages]
+
+    def drain(self, give_up: bool = False) -> Drained:
+        """As `app.drain`. The clock moves only by the backoff that it sits out."""
+        __tracebackhide__ = True
+        with host_sync(self.app) as host:
+            result = self._play(host, Mode(True, give_up))
+        return _counts_or_raise(result)
+
+    async def drain_async(self, give_up: bool = False) -> Drained:
+        """As `drain`. Async handlers run on the caller's loop."""
+        __tracebackhide__ = True
+        async with host_async(self.app) as host:
+            result = await asyncio.to_thread(self._play, host, Mode(True, give_up))
+        return _counts_or_raise(result)
+
+    def advance(self, duration: Duration, *, exact: bool = False) -> Drained:
+        """Let this much time pass, and do what a running worker would do in it.
+
+        Unless `exact`, a handler that only repeats the same failing calls is tried less often.
+        """
+        __tracebackhide__ = True
+        end = self._clock.now() + seconds(duration, "duration")
+        with host_sync(self.app) as host:
+            result = self._play(host, Mode(), end, exact)
+        return _counts_or_raise(result)
+
+    async def advance_async(self, duration: Duration, *, exact: bool = False) -> Drained:
+        """As `advance`. Async handlers run on the caller's loop."""
+        __tracebackhide__ = True
+        end = self._clock.now() + seconds(duration, "duration")
+        async with host_async(self.app) as host:
+            result = await asyncio.to_thread(self._play, host, Mode(), end, exact)
+        return _counts_or_raise(result)
+
+    @contextmanager
+    def expect(self, *errors: type[BaseException]) -> Iterator[None]:
+        """In this block handlers may raise these errors, and at least one call must."""
+        __tracebackhide__ = True
+        if not errors or not all(
+            isinstance(cls, type) and issubclass(cls, BaseException) for cls in errors
+        ):
+            raise ConfigError("expect takes exception classes, as in expect(ValueError).")
+        expectation = _Expectation(errors)
+        self._expectations.append(expectation)
+        try:
+            yield
+        finally:
+            self._expectations.remove(expectation)
+        if not expectation.met:
+            names = " or ".join(cls.__name__ for cls in errors)
+            raise AssertionError(f"No handler raised {names} in this block.")
+
+    def stub(self, handler: AnyHandler | str, function: Callable[..., Any] | None = None) -> None:
+        """Call this function, or nothing, in the handler's place. Its options stay as they are."""
+        name = self._name(handler)
+        self._handlers[name] = _with_function(self.app.handlers[name], function or _do_nothing)
+
+    def calls_of(self, handler: AnyHandler | str) -> list[Call]:
+        name = self._name(handler)
+        return [call for call in self.calls if call.handler == name]
+
+    @property
+    def published(self) -> list[Any]:
+        """Every message that was stored, in order. Follow-ups and replays are among them."""
+        connection = self.connection
+        with self._database.read():
+            rows = connection.execute("SELECT * FROM thresher_published").fetchall()
+        return self._decode(rows)
+
+    @property
+    def dead_letters(self) -> list[DeadLetter]:
+        self._check_open()
+        return list(self.app.dead_letters.find())
+
+    @property
+    def now(self) -> datetime:
+        return to_datetime(self._clock.now())
+
+    @property
+    def connection(self) -> sqlite3.Connection:
+        """The database that a handler is lent. Create its tables here, and read what it wrote."""
+        self._check_open()
+        assert self._database._writer
+        return self._database._writer
+
+    def _close(self) -> None:
+        self._closed = True
+        self._database.close()
+
+    def _check_open(self) -> None:
+        if self._closed:  # the app is back on its real store
+            raise ConfigError("This harness's test has ended. Ask thresher_test for another.")
+
+    def _play(
+        self, host: Host, mode: Mode, end: float | None = None, exact: bool = True
+    ) -> Drained | BaseException:
+        """An error is returned: the lifespan would not see it in a worker, and might hide it."""
+        __tracebackhide__ = True
+        self._check_open()
+        totals, clock = _Totals(), self._clock
+        setup = self.app._setup(mode._replace(started_at=clock.now()), [totals, self._story])
+        setup.store = self._opened.store
+        setup.handlers, setup.random = list(self._handlers.values()), self._random
+        setup.loop, setup.state = host
+        setup.hook = setup.hook and (lambda letter: self._watch_hook(letter, host))
+        stepper = Stepper(setup, clock, self._after_call)
+        try:
+            if end is None:
+                stepper.run()
+            else:
+                stepper.run(end, exact)
+                clock.advance(max(0, end - clock.now()))
+        except BaseException as error:
+            return error
+        setup.store.purge(setup.queues)
+        totals.counts.left = setup.store.count_pending(setup.queues)
+        return totals.counts
+
+    def _watch_hook(self, letter: DeadLetter, host: Host) -> Any:
+        assert self.app._hook
+        try:
+            return invoke.resolve(self.app._hook(letter), host.loop)
+        except BaseException as error:  # the engine only logs it
+            self._hook_errors.append(error)
+            raise
+
+    def _after_call(self, report: Report) -> None:
+        __tracebackhide__ = True
+        name, error = report.handler.name, report.settlement.verdict.error
+        if report.items is not None:
+            contents = Contents(report.handler, report.lease)
+            at = to_datetime(report.lease.began_at)
+            items = list(report.items)
+            self.calls.append(Call(name, items, contents.tenant, error, at, contents.envelopes))
+        drafts = report.settlement.follow_ups
+        self.follow_ups += self._decode((d.queue, d.kind, d.body) for d in drafts)
+        hook_errors, self._hook_errors = self._hook_errors, []
+        if error is not None:
+            self._judge(error, f"the handler {name}")
+        for hook_error in hook_errors:
+            self._judge(hook_error, "on_dead_letter")
+
+    def _judge(self, error: BaseException, raiser: str) -> None:
+        __tracebackhide__ = True
+        matching = [e for e in self._expectations if isinstance(error, e.errors)]
+        for expectation in matching:
+            expectation.met = True
+        if matching or isinstance(error, Poison | RetryLater):  # these two are answers
+            return
+        error.add_note(
+            f"Raised by {raiser}. If the test means it to be, run it inside "
+            f"`with harness.expect({type(error).__name__}):`."
+        )
+        raise error.with_traceback(_without_engine(error.__traceback__))
+
+    def _decode(self, copies: Iterable[tuple[str, str, bytes]]) -> list[Any]:
+        """Each message once, though every handler of its class has a copy."""
+        messages = []
+        for queue, kind, body in copies:
+            handler = self.app.handlers[queue]
+            message = handler.decode(kind, body)
+            if self.app._router.handlers_of(type(message))[0] is handler:
+                messages.append(message)
+        return messages
+
+    def _name(self, handler: AnyHandler | str) -> str:
+        name = handler.name if isinstance(handler, Handler) else handler
+        if name not in self._handlers:
+            raise ConfigError(f"The app has no handler {name!r}, only {', '.join(self._handlers)}.")
+        return name
+
+
+def _counts_or_raise(result: Drained | BaseException) -> Drained:
+    __tracebackhide__ = True
+    if isinstance(result, BaseException):
+        raise result
+    return result
+
+
+def _without_engine(traceback: Any) -> Any:
+    """The traceback from its first frame that is not Thresher's own, if it has one."""
+    rest = traceback
+    while rest and rest.tb_frame.f_globals.get("__name__", "").startswith("thresher."):
+        rest = rest.tb_next
+    return rest or traceback
+
+
+def _for_memory(handler: AnyHandler) -> AnyHandler:
+    """The handler, or a stand-in if it cannot run on a store in memory."""
+    need = handler.connection
+    if need is None or need is Need.SQLITE:
+        return handler
+
+    def refuse(items: object) -> None:
+        raise ConfigError(
+            f"{handler.name} asks for a {need.value}, and a store in memory has none to lend. "
+            f"Give it one of the test's own: harness.stub({handler.name!r}, lambda items: "
+            f"{handler.name}(items, connection))."
+        )
+
+    return _with_function(handler, refuse)
+
+
+def _with_function(handler: AnyHandler, function: Callable[..., Any]) -> AnyHandler:
+    stand_in, signature = copy.copy(handler), Signature(function, {})
+    stand_in.function, stand_in.needs = function, signature.needs()
+    stand_in.is_async = signature.is_async
+    stand_in.connection = stand_in._read_connection()
+    return stand_in
+
+
+def _do_nothing(items: object) -> None:
+    pass

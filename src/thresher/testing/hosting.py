@@ -1,0 +1,78 @@
+"""Where a test's coroutines run: an event loop, inside the app's lifespan."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+from thresher.app import App
+from thresher.core.errors import ConfigError
+
+
+class Host(NamedTuple):
+    loop: asyncio.AbstractEventLoop
+    state: Any  # what the lifespan yielded
+
+
+# Not a sandbox's own, because a fixture may keep `app.running()` open for many tests.
+_running: list[tuple[App, Host]] = []
+
+
+@asynccontextmanager
+async def running(app: App) -> AsyncIterator[App]:
+    """Stands in for `app.running()`. It starts no worker, which would race with the test."""
+    async with _lifespan(app) as host:
+        _running.append((app, host))
+        try:
+            yield app
+        finally:
+            _running[:] = [entry for entry in _running if entry[1] is not host]
+
+
+@asynccontextmanager
+async def host_async(app: App) -> AsyncIterator[Host]:
+    """That of `app.running()` if it is open, else the caller's loop."""
+    open_host = _open_host(app)
+    async with nullcontext(open_host) if open_host else _lifespan(app) as host:
+        yield host
+
+
+@contextmanager
+def host_sync(app: App) -> Iterator[Host]:
+    """That of `app.running()` if it is open, else a loop on a thread of its own."""
+    if open_host := _open_host(app):
+        if open_host.loop is asyncio._get_running_loop():
+            raise ConfigError(
+                "This would block the loop that app.running() is on. Await drain_async or "
+                "advance_async instead."
+            )
+        yield open_host
+        return
+    ready: Future[Any] = Future()
+    done: Future[None] = Future()
+
+    async def serve() -> None:
+        async with _lifespan(app) as host:
+            ready.set_result(host)
+            await asyncio.wrap_future(done)
+
+    with ThreadPoolExecutor(1, "thresher-test-loop") as thread:
+        serving = thread.submit(asyncio.run, serve())
+        try:
+            wait([ready, serving], return_when=FIRST_COMPLETED)
+            if ready.done():
+                yield ready.result()
+        finally:
+            done.set_result(None)
+            serving.result()
+
+
+def _open_host(app: App) -> Host | None:
+    return next((host for owner, host in reversed(_running) if owner is app), None)
+
+
+@asynccontextmanager
+async def _lifespan(app: App) -> AsyncIterator[Host]:
+    async with app._lifespan(app) if app._lifespan else nullcontext() as state:
+        yield Host(asyncio.get_running_loop(), state)

@@ -1,0 +1,105 @@
+"""Keeps every app off its real store.
+
+It replaces methods of the class `App`, not of one app, so it needs no word of which apps there are.
+It holds for all threads, for apps that are built later, and for `publish = app.publish`.
+"""
+
+import threading
+import time
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NoReturn, Self
+from unittest.mock import patch
+from weakref import WeakSet
+
+from thresher import app as app_module
+from thresher.app import App
+from thresher.clock import VirtualClock
+from thresher.core.errors import ConfigError
+from thresher.integrations.connections import Chunks, publish_in
+from thresher.stores.protocol import Database
+from thresher.stores.store import Store
+from thresher.testing import hosting
+from thresher.testing.harness import Harness
+
+_real_open = App._open
+
+
+class Sandbox:
+    """Inside this context manager each app has an empty store in memory. They share one clock."""
+
+    def __init__(self) -> None:
+        self._clock = VirtualClock(int(time.time()))
+        self._harnesses: dict[App, Harness] = {}
+        self._lock = threading.RLock()
+        self._patches = ExitStack()
+
+    def harness(self, app: App) -> Harness:
+        """The app's harness. It holds what the app has published since the sandbox was entered."""
+        if not isinstance(app, App):
+            raise ConfigError(f"thresher_test takes a thresher.App, not a {type(app).__name__}.")
+        with self._lock:
+            if app not in self._harnesses:
+                self._harnesses[app] = Harness(app, self._clock)
+            return self._harnesses[app]
+
+    def __enter__(self) -> Self:
+        self._threads_before = set(threading.enumerate())
+        methods = {
+            "_open": lambda app: self.harness(app)._opened,
+            "_working": _refuse_worker,
+            "close": lambda app: None,  # or the test would lose what it is about to check
+            "running": hosting.running,
+            "drain": lambda app, give_up=False: self.harness(app).drain(give_up),
+            "drain_async": lambda app, give_up=False: self.harness(app).drain_async(give_up),
+        }
+        joins = {"publish_in": _publish_in, "publish_in_async": _publish_in_async}
+        for owner, replacements in ((App, methods), (app_module, joins)):
+            for name, replacement in replacements.items():
+                self._patches.enter_context(patch.object(owner, name, replacement))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if left_over := set(threading.enumerate()) - self._threads_before:
+            for app in list(self._harnesses):
+                vars(app)["_fence"] = fence = vars(app).get("_fence") or _Fence(app)
+                fence.threads.update(left_over)
+        self._patches.close()
+        for harness in list(self._harnesses.values()):
+            harness._close()
+
+
+class _Fence:
+    """Stays on an app once a test has left threads running that may still publish."""
+
+    def __init__(self, app: App) -> None:
+        self.threads: WeakSet[threading.Thread] = WeakSet()
+        self._app = app
+        # `_chunks` too, because `publish_many_async` opens the store from another thread.
+        for name in ("_open", "_chunks"):
+            setattr(app, name, partial(self._call, name))
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        method, thread = getattr(App, name), threading.current_thread()
+        if thread in self.threads and _real_open in (method, App._open):
+            raise ConfigError(
+                f"The thread {thread.name} has outlived the test that started it, so it may not "
+                "use the app's real store. Join it before that test ends."
+            )
+        return method(self._app, *arguments)
+
+
+def _refuse_worker(*_: object) -> NoReturn:
+    raise ConfigError("A sandbox starts no worker. Call app.running() or app.drain() on the app.")
+
+
+def _publish_in(database: Database, connection: Any, chunks: Chunks) -> None:
+    """A store in memory can join no other database's transaction, so it stores at once."""
+    if connection is getattr(database, "_writer", None):
+        publish_in(database, connection, chunks)
+    else:
+        Store(database).publish(chunks)
+
+
+async def _publish_in_async(database: Database, connection: Any, chunks: Chunks) -> None:
+    _publish_in(database, connection, chunks)

@@ -1,0 +1,91 @@
+"""The worker's loop for a virtual clock: one call at a time, on the caller's thread."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from thresher.clock import VirtualClock
+from thresher.core.handlers import AnyHandler
+from thresher.worker.scheduler import Scheduler
+from thresher.worker.setup import Report, Setup
+
+TICK = 1e-6  # past the rounding of a timestamp, so that what was awaited is due
+# Three days of outage are 17,000 calls that fail alike. After this many looks that brought nothing
+# new, a handler's next look is put off by a share of the time for which it has been stuck.
+PATIENCE = 100
+STRIDE = 0.05
+
+
+class _Lane:
+    """One handler. It has its own scheduler, so that skipping its repeats delays no other."""
+
+    def __init__(self, setup: Setup, handler: AnyHandler, now: float) -> None:
+        self.scheduler = Scheduler(replace(setup, handlers=[handler]))
+        self.resting_until = 0.0
+        self.backoff_until = 0.0  # of retries that a drain sits out
+        self._seen: set[int] = set()
+        self._idle_looks = 0
+        self._news_at = now
+
+    def note(self, report: Report, now: float) -> None:
+        verdict = report.settlement.verdict
+        self.backoff_until = max(self.backoff_until, verdict.backoff_until or 0)
+        members = hash(tuple(row.id for row in report.lease.rows))
+        if members not in self._seen or verdict.handled or verdict.dead or verdict.discarded:
+            self._seen.add(members)
+            self._idle_looks, self._news_at = 0, now
+
+    def rest_if_stuck(self, now: float, end: float) -> None:
+        self._idle_looks += 1
+        if self._idle_looks > PATIENCE:
+            self.resting_until = min(end, now + STRIDE * (now - self._news_at))
+
+    def due_at(self, now: float) -> float:
+        backoff = self.backoff_until if self.backoff_until > now else math.inf
+        return max(self.resting_until, min(self.scheduler.next_at, backoff))
+
+
+class Stepper:
+    """`after_call` is given each report once it is settled, and may raise to stop the run."""
+
+    def __init__(
+        self, setup: Setup, clock: VirtualClock, after_call: Callable[[Report], None]
+    ) -> None:
+        self._setup = setup
+        self._clock = clock
+        self._after_call = after_call
+        self._lanes = [_Lane(setup, handler, clock.now()) for handler in setup.handlers]
+
+    def run(self, end: float = math.inf, exact: bool = True) -> None:
+        """Make each call that comes due until `end`. The clock stops at the last of them."""
+        __tracebackhide__ = True
+        clock, lanes = self._clock, self._lanes
+        while True:
+            awake = [lane for lane in lanes if lane.resting_until <= clock.now()]
+            called = False
+            for lane in awake:
+                called |= self._call(lane)
+            if called:
+                continue
+            now = clock.now()
+            due = min((lane.due_at(now) for lane in lanes), default=math.inf)
+            if due == math.inf or due > max(end, now) + TICK:
+                return
+            for lane in () if exact else awake:
+                if lane.due_at(now) == due > now:
+                    lane.rest_if_stuck(now, end)
+            clock.advance(max(0, min(lane.due_at(now) for lane in lanes) - now) + TICK)
+
+    def _call(self, lane: _Lane) -> bool:
+        __tracebackhide__ = True
+        call = lane.scheduler.claim()
+        if call is None:
+            return False
+        call.execute()
+        report = call.commit()
+        lane.scheduler.finish(call, report)
+        lane.note(report, self._clock.now())
+        for observer in self._setup.observers:
+            observer.settled(report)
+        self._after_call(report)
+        return True
