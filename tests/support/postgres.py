@@ -39,3 +39,7 @@ def without_schema(url):
 
 def schema_of(url):
     return re.search(r"schema=(\w+)", url)[1]
+
+
+def with_new_schema(url):
+    return with_option(url, f"schema=test_{secrets.token_hex(6)}")

@@ -10,6 +10,7 @@ import psycopg
 from psycopg.rows import tuple_row
 
 from thresher.core.errors import StoreError, ThresherError
+from thresher.stores.causes import causes
 from thresher.stores.postgres.transaction import Execute, PostgresTransaction
 from thresher.stores.protocol import Record
 
@@ -34,38 +35,46 @@ class PostgresLoan:
         self._loop = loop
         self._transaction = transaction
         self._execute = partial(execute, connection, loop)
+        self._settling = False
 
     @contextmanager
     def opened(self, begin: str) -> Iterator[None]:
         """Commit when the block ends, or roll back if it raises."""
+        connection, self._settling = self.connection, False
         try:
-            # Not in autocommit, so that writes after a handler's rollback still cannot commit.
-            self._execute(f"{begin}; {_GUARD}", None)
+            # Only this transaction may write. One that follows a handler's rollback has no guard.
+            if connection.autocommit or not connection.read_only:
+                finish(connection.set_autocommit(False), self._loop)
+                finish(connection.set_read_only(True), self._loop)
+            self._execute(f"SET TRANSACTION READ WRITE; {begin}; {_GUARD}", None)
         except psycopg.Error as error:
             self.close()
             raise StoreError(f"Cannot begin the handler's transaction: {error}") from error
         try:
             yield
-            finish(self.connection.commit(), self._loop)
+            finish(connection.commit(), self._loop)
         except BaseException:
             with suppress(psycopg.Error):
-                finish(self.connection.rollback(), self._loop)
+                finish(connection.rollback(), self._loop)
             raise
         finally:
-            self.connection.row_factory = tuple_row
+            connection.row_factory = tuple_row
 
     def is_store_fault(self, error: BaseException) -> bool:
-        return self.connection.broken or isinstance(error, psycopg.errors.DiskFull)
+        # A deadlock or a timeout is the handler's only while the statements are its own.
+        faults = psycopg.OperationalError if self._settling else psycopg.errors.DiskFull
+        return self.connection.broken or any(isinstance(e, faults) for e in causes(error))
 
     def take_back(self) -> PostgresTransaction:
         try:
             # The handler's deferred constraints fail here, before the queue's lock is taken.
-            self._execute("CLOSE thresher_guard; SET CONSTRAINTS ALL IMMEDIATE", None)
+            self._execute("CLOSE thresher_guard; SET CONSTRAINTS ALL IMMEDIATE; RESET ROLE", None)
         except (psycopg.errors.InvalidCursorName, psycopg.errors.InFailedSqlTransaction) as error:
             raise ThresherError(
                 "The handler returned after its transaction had failed or been rolled back. To go "
                 "on after an error, run the statement inside `with connection.transaction():`."
             ) from error
+        self._settling = True
         return self._transaction(self._execute)
 
     def close(self) -> None:
@@ -84,7 +93,21 @@ def execute(
     )
     cursor = driver(connection, row_factory=tuple_row)
     finish(cursor.execute(statement, parameters, prepare=False), loop)
+    if connection.pgconn.pipeline_status:  # leaving a nested pipeline fetches the results
+        finish(_sync_pipeline(connection), loop)
     return finish(cursor.fetchall(), loop) if cursor.description else []
+
+
+def _sync_pipeline(connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any]) -> Any:
+    if isinstance(connection, psycopg.Connection):
+        with connection.pipeline():
+            return None
+
+    async def sync() -> None:
+        async with connection.pipeline():
+            pass
+
+    return sync()
 
 
 def finish(result: Any, loop: asyncio.AbstractEventLoop) -> Any:

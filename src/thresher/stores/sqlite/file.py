@@ -25,7 +25,7 @@ WAL_BYTES = WAL_PAGES * 4096
 
 
 def connect(path: Path | None) -> Connection:
-    return sqlite3.connect(
+    connection = sqlite3.connect(
         path or ":memory:",
         timeout=LOCK_TIMEOUT,
         factory=Connection,
@@ -33,6 +33,9 @@ def connect(path: Path | None) -> Connection:
         check_same_thread=False,
         cached_statements=256,
     )
+    # For a handler's own tables. It could not turn this on itself, inside a transaction.
+    connection.execute("PRAGMA foreign_keys = ON")
+    return connection
 
 
 class File:

@@ -4,14 +4,10 @@ import sqlite3
 
 from thresher.clock import Clock
 from thresher.core.errors import ThresherError
+from thresher.stores.causes import causes
 from thresher.stores.sqlite.transaction import SQLiteTransaction
 
-_STORE_FAULTS = (
-    sqlite3.SQLITE_BUSY,
-    sqlite3.SQLITE_FULL,
-    sqlite3.SQLITE_IOERR,
-    sqlite3.SQLITE_CORRUPT,
-)
+_STORE_FAULTS = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT}
 _CANNOT_COMMIT = (
     "A handler cannot commit, roll back or close the connection that it was given: its writes "
     "commit with the batch. Remove the call (`with connection:` and executescript commit too)."
@@ -31,22 +27,25 @@ class SQLiteLoan:
     def __init__(self, connection: Connection, clock: Clock) -> None:
         self.connection = connection
         self._clock = clock
+        self._settling = False
         connection.lent = True
-        # If a conflict clause rolls back, the next write must not commit by itself. With this,
-        # sqlite3 sends BEGIN first, which is denied.
+        # If a conflict clause rolls back, the next write must not commit by itself. The authorizer
+        # does not see a cached statement, but with this sqlite3 sends BEGIN first, which it denies.
         connection.isolation_level = "IMMEDIATE"
-        connection.set_authorizer(_deny_transactions)
+        connection.set_authorizer(self._authorize)
 
     def is_store_fault(self, error: BaseException) -> bool:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code == sqlite3.SQLITE_AUTH:
+        codes = {getattr(cause, "sqlite_errorcode", 0) & 0xFF for cause in causes(error)}
+        if sqlite3.SQLITE_AUTH in codes:
             error.add_note(_CANNOT_COMMIT)
-        return code in _STORE_FAULTS
+        # The loan has the write lock. Before its commit, only another connection can be busy.
+        return bool(codes & _STORE_FAULTS) or (self._settling and sqlite3.SQLITE_BUSY in codes)
 
     def take_back(self) -> SQLiteTransaction:
         if not self.connection.in_transaction:
             raise ThresherError("A statement of the handler rolled its transaction back.")
         self.end()
+        self._settling = True
         return SQLiteTransaction(self.connection.cursor(), self._clock.now())
 
     def end(self) -> None:
@@ -55,6 +54,6 @@ class SQLiteLoan:
         connection.set_authorizer(None)
         connection.row_factory, connection.text_factory = None, str
 
-
-def _deny_transactions(action: int, *_: object) -> int:
-    return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_TRANSACTION else sqlite3.SQLITE_OK
+    def _authorize(self, action: int, *_: object) -> int:
+        allowed = action != sqlite3.SQLITE_TRANSACTION and self.connection.in_transaction
+        return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
