@@ -4,7 +4,7 @@ import select
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,11 @@ from thresher.stores.protocol import Record
 Connection = psycopg.Connection[Any]
 
 POOL_SIZE = 8
+# How many of those may wait for a queue's lock. If a frozen worker holds it, the heartbeat needs a
+# connection to keep this worker's leases and to end that one's transaction.
+LOCK_WAITERS = 5
 CONNECT_TIMEOUT = 5.0
+LOCK_TIMEOUT = 30.0
 # A commit that notifies takes a cluster-wide lock, so a process does it at most this often.
 # A worker polls faster than this just after it has been woken, and so misses nothing.
 NOTIFY_INTERVAL = 0.02
@@ -46,6 +50,7 @@ class Postgres:
         self._channel = f"thresher {self.address.schema}"
         self._pool: ConnectionPool[Connection] | None = None
         self._opening = threading.Lock()
+        self._lock_waiters = threading.Semaphore(LOCK_WAITERS)
         self._thread = threading.local()
         self._idle_loans: dict[tuple[Need, Any], list[PostgresLoan]] = {}
         self._direct = False
@@ -60,8 +65,12 @@ class Postgres:
 
     @contextmanager
     def write(self, queue: str | None = None) -> Iterator[PostgresTransaction]:
-        with self._connection() as connection:
-            connection.execute(f"BEGIN; {self._settings(0)}", prepare=False)
+        with (
+            nullcontext() if queue is None else self._turn_to_lock(),
+            self._connection() as connection,
+        ):
+            patience = f"SET LOCAL lock_timeout = {LOCK_TIMEOUT * 1000:.0f}"
+            connection.execute(f"BEGIN; {self._settings(0)}; {patience}", prepare=False)
             tx = self.transaction(partial(_execute, connection.cursor(binary=True)))
             if queue is not None:
                 tx.lock(queue)
@@ -127,6 +136,13 @@ class Postgres:
         create = f'CREATE SCHEMA IF NOT EXISTS "{self.address.schema}";\n' if version == 0 else ""
         return f"BEGIN;\n{create}{schema.script(self.address, version)}\nCOMMIT;"
 
+    def grant(self, role: str) -> None:
+        with self._connection() as connection:
+            connection.execute(schema.grants(self.address, role), prepare=False)
+
+    def grant_script(self, role: str) -> str:
+        return schema.grants(self.address, role)
+
     def close(self) -> None:
         with self._opening:
             pool, self._pool = self._pool, None
@@ -140,6 +156,11 @@ class Postgres:
         cause = " ".join(str(error).split())
         if isinstance(error, PoolTimeout):
             cause = f"no connection within {CONNECT_TIMEOUT:g} s. Check that the server is up"
+        elif isinstance(error, psycopg.errors.LockNotAvailable):
+            cause = (
+                f"another transaction has held a lock for {LOCK_TIMEOUT:g} s. If it is this "
+                "program's own, pass its connection as publish(..., connection=)"
+            )
         return StoreError(f"Cannot use the store {self.name}: {cause.rstrip('.')}.")
 
     def _settings(self, handler_timeout: float) -> str:
@@ -151,6 +172,15 @@ class Postgres:
             f"{_SETTINGS}; SET LOCAL application_name = {name}; "
             f"SET LOCAL idle_in_transaction_session_timeout = {min(patience, 2e6) * 1000:.0f}"
         )
+
+    @contextmanager
+    def _turn_to_lock(self) -> Iterator[None]:
+        if not self._lock_waiters.acquire(timeout=CONNECT_TIMEOUT):
+            raise self.explain(PoolTimeout())
+        try:
+            yield
+        finally:
+            self._lock_waiters.release()
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:

@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.sql import Identifier
 
 from thresher.core.errors import ConfigError
 from thresher.stores import sql
@@ -39,19 +40,26 @@ def parse_url(url: str) -> Address:
     others = "&".join(pair for pair in pairs if not pair.startswith("schema="))
     try:
         options = conninfo_to_dict(f"{base}?{others}" if others else base)
-    except psycopg.Error:  # its text may quote the password
+    except (psycopg.Error, UnicodeError):  # its text may quote the password
         options = None
-    # A password with a raw @, / or ? in it spills into the parts that errors quote.
-    if options is None or re.search(r"@.*@|://.*/.*@", base) or ("@" in query and ":" in base[11:]
-                                                                  and "@" not in base):  # fmt: skip
+    if options is None or _spills_password(base, query, options):
         raise ConfigError(
             "The PostgreSQL URL cannot be read. Write postgresql://user:password@host:port/database"
-            "?schema=name, with libpq's options only, and percent-encode @ : / ? % in a password."
+            "?schema=name, with libpq's options only, and percent-encode @ : / ? % in a value."
         )
     user, port = options.get("user"), options.get("port")
     place = f"{options.get('host', '')}{f':{port}' if port else ''}/{options.get('dbname', '')}"
     name = f"postgresql://{f'{user}@' if user else ''}{place}?schema={schema}"
     return Address({**_DEFAULTS, **options}, schema, name)
+
+
+def _spills_password(base: str, query: str, options: dict[str, Any]) -> bool:
+    """Whether a slip has moved a password into a part of the URL that errors quote."""
+    return bool(
+        re.search(r"@.*@|://.*/.*@|password=", base)  # a raw @ or / in it, or & in place of ?
+        or ("@" in query and re.search(r"://[^/]*:", base) and not options.get("password"))
+        or not re.fullmatch(r"[\d,]*", options.get("port", ""))  # user:password, and no @host
+    )
 
 
 def script(address: Address, version: int) -> str:
@@ -71,9 +79,9 @@ def version(connection: psycopg.Connection[Any], schema: str) -> int:
 def migrate(connection: psycopg.Connection[Any], address: Address) -> None:
     """A store that is up to date is only read, so an app's role needs no right to create."""
     schema = address.schema
-    if not script(address, version(connection, schema)):
-        return
     try:
+        if not script(address, version(connection, schema)):
+            return
         with connection.transaction():
             connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
             connection.execute("SELECT pg_advisory_xact_lock(%s)", [lock_number(schema, "")])
@@ -84,10 +92,22 @@ def migrate(connection: psycopg.Connection[Any], address: Address) -> None:
                 connection.execute(pending)
     except psycopg.errors.InsufficientPrivilege as error:
         raise ConfigError(
-            f"This role may not create the tables of {address.name}: {error}. Run `thresher "
-            "migrate` as a role that may, or give its administrator `thresher migrate --print`."
+            f"This role may not create or read the tables of {address.name}: "
+            f"{error.diag.message_primary}. Run `thresher migrate --grant ROLE` as a role that "
+            "may, or add --print and give the SQL to an administrator."
         ) from None
-    except psycopg.errors.DuplicateTable as error:
+    except (psycopg.errors.DuplicateTable, psycopg.errors.UndefinedColumn) as error:
         raise ConfigError(
-            f"The schema {schema} is in use: {error}. Give Thresher its own, with ?schema=name."
+            f"The schema {schema} is in use: {error.diag.message_primary}. Give Thresher its own, "
+            "with ?schema=name."
         ) from None
+
+
+def grants(address: Address, role: str) -> str:
+    """The SQL that lets a role publish and work, and create nothing."""
+    schema, grantee = Identifier(address.schema).as_string(), Identifier(role).as_string()
+    return (
+        f"GRANT USAGE ON SCHEMA {schema} TO {grantee};\n"
+        f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {grantee};\n"
+        f"GRANT SELECT, UPDATE ON SEQUENCE {schema}.last_place TO {grantee};"
+    )
