@@ -1,0 +1,1 @@
+"""Articles, and a search table that follows them."""
