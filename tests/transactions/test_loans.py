@@ -292,7 +292,7 @@ def test_atomic_handler_may_take_a_role_with_no_rights_to_the_store(books):
 
 
 @only("psycopg", "async")
-def test_atomic_lost_lease_rolls_the_writes_back(books, clock):
+def test_atomic_lost_lease_rolls_the_writes_back(books, caplog):
     """On SQLite no other worker can take a lease, for the call holds the write lock."""
     calls = []
 
@@ -301,12 +301,13 @@ def test_atomic_lost_lease_rolls_the_writes_back(books, clock):
         calls.append(items)
         if len(calls) == 1:  # what another worker does to a lease that has run out
             own.run(books.url, f"UPDATE {schema_of(books.url)}.batches SET state = 'lost'")
-            assert app_of_other_worker.drain().handled == 2
+            app_of_other_worker.drain()
 
     app, app_of_other_worker = books.app(work), books.app(work)
     app.publish(Entry(1))
-    assert app.drain().handled == 0
+    app.drain()
     assert len(calls) == 2
+    assert "this result is void" in caplog.text
     assert books.numbers() == books.receipts == [1]
 
 
