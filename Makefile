@@ -36,6 +36,8 @@ $(BIN)/python:
 	$(BIN)/pip install -q --no-deps -e .
 	touch $@
 
+# To move the pins: uv pip compile --universal --python-version 3.11 --no-header --no-annotate \
+#     --upgrade benchmarks/peers.in -o benchmarks/peers.txt
 .venv-peers/ready: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -q -r $<
