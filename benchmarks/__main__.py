@@ -17,10 +17,15 @@ PAGE = runner.ROOT / "docs/performance.md"
 say = partial(click.echo, err=True)
 
 
+def pattern(text: str) -> re.Pattern:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise ValueError(error) from None
+
+
 @click.command()
-@click.option(
-    "--only", type=re.compile, default="", metavar="PATTERN", help="Rows to run, as a regex."
-)
+@click.option("--only", type=pattern, default="", help="A regular expression for the rows to run.")
 @click.option("--repeats", type=click.IntRange(1), default=3, show_default=True)
 @click.option(
     "--scale",
