@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 from thresher.clock import Clock
 from thresher.core.errors import ConfigError
 from thresher.core.handlers import AnyHandler, Handler
+from thresher.core.intake import intakes_for
 from thresher.core.letters import Hook
 from thresher.core.messages import Draft
 from thresher.core.policy.pacing import Mode
 from thresher.core.routing import Headers, PerMessage, Router
 from thresher.core.rules import Rule, check_rules
 from thresher.core.signatures import Need
+from thresher.core.sources import Source
 from thresher.core.times import Duration, seconds
 from thresher.dead_letters import DeadLetters
 from thresher.integrations.connections import publish_in, publish_in_async
@@ -56,11 +58,10 @@ class App:
         middleware: Iterable[Middleware] = (),
         lifespan: Lifespan | None = None,
         on_dead_letter: Hook | None = None,
-        sources: Iterable[Any] = (),
+        sources: Iterable[Source] = (),
         lease: Duration = 30,
     ) -> None:
         self.handlers = _by_name(handlers)
-        self.dead_letters = DeadLetters(lambda: self._store.database, self.handlers)
         self._url = None if store is None else self._check_store(store)
         self._rules = check_rules(rules)
         self._middleware = _functions(middleware, "middleware takes a list of functions")
@@ -69,9 +70,10 @@ class App:
         )
         self._lifespan = lifespan
         self._hook = on_dead_letter
-        self._sources = tuple(sources)
         self._lease = seconds(lease, "lease", positive=True)
         self._router = Router(self.handlers.values())
+        self._intakes = intakes_for(sources, self._router)
+        self.dead_letters = DeadLetters(lambda: self._store.database, self.handlers, self._intakes)
         self._clock = Clock()
         self._observers: list[Observer] = []
         # Telemetry replaces this. It is given the message's class, or None for many messages.
@@ -200,7 +202,8 @@ class App:
 
     def status(self) -> dict[str, QueueStatus]:
         """Each queue by name, those whose handler is gone included."""
-        return read_status(self._store.database, self.handlers)
+        feeds = {intake.source.name: intake.handlers for intake in self._intakes}
+        return read_status(self._store.database, self.handlers, feeds)
 
     def close(self) -> None:
         """Release connections and threads. A later use opens them again."""
@@ -271,6 +274,7 @@ class App:
             rules=self._rules,
             middleware=self._middleware,
             hook=self._hook,
+            intakes=self._intakes,
             observers=[History(), *self._observers, *observers],
             mode=mode,
         )

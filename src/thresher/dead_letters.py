@@ -1,11 +1,13 @@
 """`app.dead_letters`: find, count, replay and discard."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import TypedDict, Unpack
 
 from thresher.core.errors import ConfigError, DecodeError
 from thresher.core.handlers import AnyHandler, Handler
+from thresher.core.intake import RAW, REJECTED, Intake, take_again
 from thresher.core.keys import encode_scope
 from thresher.core.letters import to_letter
 from thresher.core.messages import DeadLetter, DeadRow, Draft
@@ -30,10 +32,14 @@ class Filters(TypedDict, total=False):
 
 class DeadLetters:
     def __init__(
-        self, database: Callable[[], Database], handlers: Mapping[str, AnyHandler]
+        self,
+        database: Callable[[], Database],
+        handlers: Mapping[str, AnyHandler],
+        intakes: Sequence[Intake],
     ) -> None:
         self._database = database
         self._handlers = handlers
+        self._intakes = intakes
 
     def find(self, **filters: Unpack[Filters]) -> Iterator[DeadLetter]:
         """The matching letters, oldest first. They are read a page at a time."""
@@ -56,8 +62,9 @@ class DeadLetters:
         Unless `force` is set, it skips letters that were redacted, and those that would take a
         coalesced key back to an older value. `progress` is given the count of each step.
         """
+        redraft = partial(self._redraft, force=force)
         steps = dead.replay(
-            self._database(), _checked(filters), self._handlers, self._redraft, force, dry_run
+            self._database(), _checked(filters), self._handlers, redraft, force, dry_run
         )
         return _total(steps, progress)
 
@@ -65,13 +72,17 @@ class DeadLetters:
         """Delete the matching letters for good."""
         return _total(dead.discard(self._database(), _checked(filters)), progress)
 
-    def _redraft(self, row: DeadRow) -> Draft | None:
+    def _redraft(self, row: DeadRow, force: bool) -> Draft | None:
         """The letter with the keys that today's handler gives it, or None if it can give none."""
         draft = Draft(
             row.queue, row.scope, row.id, row.kind, row.body, row.key,
             headers=row.headers, sent_at=row.sent_at,
         )  # fmt: skip
         handler = self._handlers.get(row.queue)
+        if handler and handler.coalesce_by and not force and row.reason.startswith(REJECTED):
+            return None  # it never had a key, so nothing tells whether a newer value was handled
+        if row.kind.startswith(RAW):
+            return take_again(row, handler, self._intakes) if handler else None
         if handler is None:
             return draft
         try:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -12,6 +12,7 @@ from thresher.core.policy.state import Health
 from thresher.core.times import to_datetime
 from thresher.stores.protocol import Database
 from thresher.stores.records import read_health
+from thresher.stores.sources import SourceStatus, read_sources
 
 # `resume` is the only end of a pause that lasts until this time.
 FOREVER = 1e11
@@ -57,13 +58,17 @@ class QueueStatus:
     next_try: datetime | None
     scopes: tuple[ScopeStatus, ...]
     workers: tuple[WorkerStatus, ...]
+    sources: tuple[SourceStatus, ...] = ()
 
     @property
     def pending(self) -> int:
         return self.waiting + self.running + self.retrying + self.scheduled
 
 
-def read_status(database: Database, handlers: Collection[str]) -> dict[str, QueueStatus]:
+def read_status(
+    database: Database, handlers: Collection[str], feeds: Mapping[str, Collection[str]]
+) -> dict[str, QueueStatus]:
+    """`feeds` gives the queues that each source fills, by the source's name."""
     counts: dict[str, Counter[str]] = defaultdict(Counter, {name: Counter() for name in handlers})
     oldest: dict[str, float] = {}
     healths: dict[str, dict[str | None, Health]] = defaultdict(dict)
@@ -80,6 +85,7 @@ def read_status(database: Database, handlers: Collection[str]) -> dict[str, Queu
             found = WorkerStatus(worker, host, pid, to_datetime(started), to_datetime(seen))
             for queue in json.loads(queues):
                 workers[queue].append(found)
+        sources = read_sources(tx, feeds)
     statuses = {}
     for queue, count in counts.items():
         whole = healths[queue].get(None, Health())
@@ -102,6 +108,7 @@ def read_status(database: Database, handlers: Collection[str]) -> dict[str, Queu
             next_try=next_try,
             scopes=tuple(scopes[:MAX_LISTED_SCOPES]),
             workers=tuple(workers[queue]),
+            sources=tuple(sources[name] for name, fed in feeds.items() if queue in fed),
         )
     return statuses
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from thresher.core.context import BatchContext
 from thresher.core.handlers import AnyHandler
+from thresher.core.intake import Intake
 from thresher.core.letters import Hook
+from thresher.core.messages import DeadRow
 from thresher.core.policy.pacing import Mode
 from thresher.core.policy.state import Lease
 from thresher.core.routing import Router
@@ -45,6 +47,9 @@ class Observer:
     def expired(self, handler: AnyHandler, scope: str, count: int) -> None:
         """Messages were discarded as their batch formed."""
 
+    def rejected(self, letters: Sequence[DeadRow]) -> None:
+        """A source's records were dead-lettered as they came in."""
+
     def flush(self, store: Store) -> None:
         """About once a second, and as the worker ends. This one may take its time."""
 
@@ -58,6 +63,7 @@ class Setup:
     rules: Sequence[Rule] = ()
     middleware: Sequence[Middleware] = ()
     hook: Hook | None = None
+    intakes: Sequence[Intake] = ()
     observers: Sequence[Observer] = ()
     mode: Mode = field(default_factory=Mode)
     id: str = field(default_factory=new_id)

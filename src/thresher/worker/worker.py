@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import astuple, dataclass
 from functools import partial
@@ -12,9 +13,11 @@ from functools import partial
 from thresher.core.errors import StoreError
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import describe_scope
+from thresher.core.messages import DeadRow
 from thresher.stores.settle import LeaseLost
 from thresher.worker.call import Call
 from thresher.worker.heartbeat import Heartbeat
+from thresher.worker.pump import Pump
 from thresher.worker.scheduler import Scheduler
 from thresher.worker.setup import Observer, Report, Setup
 from thresher.worker.story import Story
@@ -28,6 +31,8 @@ DRAIN_PATIENCE = 60.0
 PURGE_INTERVAL = 60.0
 # Time for a cancelled coroutine to unwind, or a thread that is only just late to return.
 HUNG_GRACE = 2.0
+# A pump may be stuck on a broker that does not answer. What it holds will be delivered again.
+PUMP_GRACE = 5.0
 
 
 @dataclass
@@ -38,6 +43,7 @@ class Drained:
     dead: int = 0
     discarded: int = 0
     left: int = 0
+    unread_sources: int = 0  # those whose broker kept the drain from reading to the end
 
     def __add__(self, other: "Drained") -> "Drained":
         return Drained(*map(sum, zip(astuple(self), astuple(other), strict=True)))
@@ -59,6 +65,10 @@ class _Totals(Observer):
         with self._lock:
             self.counts.discarded += count
 
+    def rejected(self, letters: Sequence[DeadRow]) -> None:
+        with self._lock:
+            self.counts.dead += len(letters)
+
 
 class Worker:
     """`open`, then `run` on a thread of its own. The rest may be called from anywhere."""
@@ -77,6 +87,7 @@ class Worker:
         self._stopping = threading.Event()
         self._heartbeat = Heartbeat(setup, self._wake.set)
         self._pools = {handler.name: Pool(handler.name) for handler in setup.handlers}
+        self._pumps = [Pump(setup, i, self._wake.set, self._stopping) for i in setup.intakes]
         self._finished: deque[tuple[Call, Report | None]] = deque()
         self._strays = False  # the store may hold leases that no call here stands for
         self._store_down_since: float | None = None
@@ -111,10 +122,13 @@ class Worker:
             for chore in chores:
                 stack.callback(start_thread("chores", partial(chore, ended)).join)
             stack.callback(ended.set)
+            for pump in self._pumps:
+                stack.callback(start_thread("source", pump.run).join, PUMP_GRACE)
             stack.callback(self._finish_calls)
             self._loop()
         if setup.mode.draining:
             self.counts.left = self._store.count_pending(setup.queues)
+            self.counts.unread_sources = sum(pump.gave_up for pump in self._pumps)
 
     def _loop(self) -> None:
         woken_at = time.monotonic()
@@ -124,13 +138,15 @@ class Worker:
                 woken_at = time.monotonic()
             try:
                 wait = self._dispatch()
+                idle = self.setup.mode.draining and not self._scheduler.running
+                fed = idle and wait == math.inf and self._is_being_fed()
             except StoreError as error:
                 self._strays = True  # a claim may have committed unheard
                 self._store_failed(error)
                 self._stopping.wait(STORE_RETRY)
                 continue
             self._store_answered()
-            if self._scheduler.running or not self.setup.mode.draining:
+            if fed or not idle:
                 self._story.hung(self.hung_calls())
                 poll = self._database.poll_interval(time.monotonic() - woken_at)
                 self._wake.wait(min(wait, poll))
@@ -164,6 +180,12 @@ class Worker:
                 self._heartbeat.beat()
             wait = min(wait, self._heartbeat.interval / 4)
         return wait
+
+    def _is_being_fed(self) -> bool:
+        """Whether a source may yet give a drain more. With a full store and no call, none can."""
+        if any(not pump.finished and not pump.is_full() for pump in self._pumps):
+            return True
+        return bool(self._pumps) and self._wake.is_set()  # a pump stored since the last claim
 
     def _collect(self) -> None:
         while self._finished:

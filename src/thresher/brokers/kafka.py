@@ -1,0 +1,248 @@
+"""Kafka topics, through a consumer group."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Unpack
+from zlib import crc32
+
+from thresher import brokers
+from thresher.brokers import Outgoing, Record, Refused, SenderOptions, SourceOptions
+from thresher.brokers.common import ID_HEADER, TIMEOUT, check_names, extra
+from thresher.brokers.sending import Destination
+from thresher.core.errors import ConfigError
+from thresher.core.handlers import AnyHandler
+
+with extra("kafka"):
+    from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+
+TOMBSTONE = "It is a tombstone, and this letter's body is its key. Give the source a tombstone=."
+SHORTEST_SESSION = 6.0  # a broker's default for group.min.session.timeout.ms
+LONGEST_SESSION = 300.0  # the client's default for max.poll.interval.ms
+
+# The partitions have moved. Their new owner reads those records again, and they are dropped.
+_REBALANCED = (
+    KafkaError.REBALANCE_IN_PROGRESS,
+    KafkaError.ILLEGAL_GENERATION,
+    KafkaError.UNKNOWN_MEMBER_ID,
+    KafkaError._ASSIGNMENT_LOST,
+)
+_BAD_MESSAGE = (
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.RECORD_LIST_TOO_LARGE,
+    KafkaError.INVALID_RECORD,
+    KafkaError.INVALID_MSG,
+    KafkaError.TOPIC_EXCEPTION,
+)
+
+
+class Source(brokers.Source):
+    """`tombstone(key)` makes a message of a record with no value, which otherwise is dead."""
+
+    partitioned = True
+
+    def __init__(
+        self,
+        servers: str | Sequence[str],
+        topic: str,
+        message_type: Any,
+        *,
+        group: str = "thresher",
+        tombstone: Callable[[bytes], Any] | None = None,
+        client: Mapping[str, Any] | None = None,
+        **options: Unpack[SourceOptions],
+    ) -> None:
+        check_names(topic=topic, group=group)
+        self._settings = _settings(servers, client)
+        address = f"kafka://{self._settings['bootstrap.servers']} {topic} ({group})"
+        super().__init__(address, message_type, **options)
+        self._topic = topic
+        self._group = group
+        self._tombstone = tombstone
+
+    def open(self, lease: float, alone: bool) -> brokers.Reader:
+        session = int(1000 * min(max(lease, SHORTEST_SESSION), LONGEST_SESSION))
+        defaults: dict[str, Any] = {"auto.offset.reset": "earliest"}
+        if self._settings.get("group.protocol") != "consumer":  # there the broker sets these
+            defaults |= {"session.timeout.ms": session, "heartbeat.interval.ms": 1000}
+        required = {
+            "group.id": self._group,
+            "enable.auto.commit": False,
+            "enable.partition.eof": True,
+        }
+        return _Reader({**defaults, **self._settings, **required}, self._topic)
+
+    def message(self, record: Record) -> Any:
+        if record.fault == TOMBSTONE and self._tombstone:
+            return self._tombstone(record.body)
+        return super().message(record)
+
+
+def sender(
+    servers: str | Sequence[str],
+    topic: Destination,
+    message_type: Any,
+    *,
+    key: Callable[[Any], str | bytes | None] | None = None,
+    client: Mapping[str, Any] | None = None,
+    **options: Unpack[SenderOptions],
+) -> AnyHandler:
+    """A handler that produces its messages. `key(message)` chooses the partition."""
+    if key is not None and not callable(key):
+        raise ConfigError("key takes a function, as in key=lambda m: str(m.account).")
+    settings = {
+        "enable.idempotence": True,
+        "partitioner": "murmur2_random",  # Java's, so that a key has one partition for everyone
+        "message.timeout.ms": int(1000 * TIMEOUT),
+        **_settings(servers, client),
+    }
+    writer = partial(_Writer, settings, key)
+    return brokers.sender("kafka", writer, topic, message_type, **options)
+
+
+def _settings(servers: str | Sequence[str], client: Mapping[str, Any] | None) -> dict[str, Any]:
+    listed = ",".join(map(str, servers)) if isinstance(servers, list | tuple) else servers
+    if not isinstance(listed, str) or not listed or "@" in listed:
+        raise ConfigError("servers looks like 'host:9092,other:9092'. Credentials go in client={}.")
+    # Otherwise the client writes to stderr.
+    logger = logging.getLogger("thresher.kafka")
+    return {"logger": logger, "log_level": 2, **(client or {}), "bootstrap.servers": listed}
+
+
+class _Reader:
+    def __init__(self, settings: dict[str, Any], topic: str) -> None:
+        self._topic = topic
+        self._errors: list[KafkaError] = []
+        self._subscribed = False
+        self._paused = False
+        self._offsets: dict[int, int] = {}  # to commit, by partition
+        self._consumer: Any = Consumer({**settings, "error_cb": self._note})
+        try:
+            self._ends = self._find_ends()
+        except BaseException:
+            self._consumer.close()
+            raise
+
+    def fetch(self, limit: int, wait: float) -> Sequence[Record]:
+        consumer = self._consumer
+        if limit and not self._subscribed:
+            consumer.subscribe([self._topic])
+            self._subscribed = True
+        # A consumer that stopped polling would be put out of its group.
+        if not limit:
+            consumer.pause(consumer.assignment())
+        elif self._paused:
+            consumer.resume(consumer.assignment())
+        self._paused = not limit
+        first = consumer.poll(wait)
+        messages = [] if first is None else [first, *consumer.consume(max(limit - 1, 0), 0)]
+        if self._errors:
+            raise KafkaException(self._errors[0])
+        records = []
+        for message in messages:
+            partition, offset, error = message.partition(), message.offset(), message.error()
+            if error is None:
+                records.append(self._record(message))
+                self._offsets[partition] = offset + 1
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._offsets[partition] = offset  # past any transaction's closing marker
+            else:
+                raise KafkaException(error)
+        return records
+
+    def acknowledge(self) -> None:
+        # Every fetch is committed before the next poll, so a revocation finds nothing left to do.
+        offsets, self._offsets = self._offsets, {}
+        if not offsets:
+            return
+        positions = [TopicPartition(self._topic, *position) for position in offsets.items()]
+        try:
+            self._consumer.commit(offsets=positions, asynchronous=False)
+        except KafkaException as error:
+            if error.args[0].code() not in _REBALANCED:
+                raise
+
+    def caught_up(self) -> bool:
+        if self._ends:
+            asked = [TopicPartition(self._topic, partition) for partition in self._ends]
+            for position in self._consumer.committed(asked, TIMEOUT):
+                if position.offset >= self._ends[position.partition]:
+                    del self._ends[position.partition]
+        return not self._ends
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _note(self, error: KafkaError) -> None:
+        """The client retries in silence for ever. These are what `status` should show."""
+        if error.fatal() or error.code() == KafkaError._ALL_BROKERS_DOWN:
+            self._errors.append(error)
+
+    def _find_ends(self) -> dict[int, int]:
+        """Where each partition that holds anything ends."""
+        topic = self._consumer.list_topics(self._topic, TIMEOUT).topics[self._topic]
+        if topic.error:
+            raise KafkaException(topic.error)
+        ends = {}
+        for partition in topic.partitions:
+            position = TopicPartition(self._topic, partition)
+            start, end = self._consumer.get_watermark_offsets(position, TIMEOUT)
+            if end > start:
+                ends[partition] = end
+        self._consumer.poll(0)
+        self._errors.clear()  # they are from before the cluster answered
+        return ends
+
+    def _record(self, message: Any) -> Record:
+        value, key, headers = message.value(), message.key() or b"", message.headers()
+        return Record(
+            key if value is None else value,
+            f"{self._topic}:{message.partition()}:{message.offset()}",
+            headers and dict(headers),
+            # Offsets start again when a topic is deleted and made again.
+            f"{message.timestamp()[1]}.{crc32(key):x}",
+            TOMBSTONE if value is None else None,
+        )
+
+
+class _Writer:
+    def __init__(self, settings: dict[str, Any], key: Callable[[Any], Any] | None) -> None:
+        self._producer: Any = Producer(settings)
+        self._key = key
+
+    def send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
+        results: list[Exception | None] = [TimeoutError("Kafka did not answer.")] * len(messages)
+
+        def answered(at: int, error: KafkaError | None, _: object) -> None:
+            # A broker refuses a whole request's records for the fault of one.
+            results[at] = None if error is None else _explain(error, shared=True)
+
+        for at, (to, body, headers, member) in enumerate(messages):
+            try:
+                self._producer.produce(
+                    to,
+                    body,
+                    self._key(member.message) if self._key else None,
+                    headers={**headers, ID_HEADER: member.id},
+                    on_delivery=partial(answered, at),
+                )
+            except BufferError as error:
+                results[at] = error
+            except KafkaException as error:
+                if error.args[0].code() == KafkaError._FATAL:
+                    raise
+                results[at] = _explain(error.args[0], shared=False)
+            except Exception as error:
+                results[at] = Refused(f"It has no key of str, bytes or None: {error!r}")
+        self._producer.flush()  # message.timeout.ms bounds it
+        return results
+
+    def close(self) -> None:
+        self._producer.purge()
+        self._producer.flush(0)
+
+
+def _explain(error: KafkaError, shared: bool) -> Exception:
+    if error.code() in _BAD_MESSAGE:
+        return Refused(f"Kafka refused it: {error.str()}", shared)
+    return KafkaException(error)

@@ -1,0 +1,282 @@
+"""NATS JetStream, through a durable pull consumer. The stream must exist already."""
+
+import asyncio
+import hashlib
+import json
+import re
+import time
+from collections.abc import Coroutine, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar, Unpack
+
+from thresher import brokers
+from thresher.brokers import Outgoing, Record, Refused, SenderOptions, SourceOptions
+from thresher.brokers.common import ID_HEADER, TIMEOUT, check_names, extra, public, split_url
+from thresher.brokers.sending import Destination
+from thresher.core.errors import ConfigError
+from thresher.core.handlers import AnyHandler
+
+with extra("nats"):
+    from nats import errors
+    from nats.aio.client import Client
+    from nats.aio.msg import Msg
+    from nats.js import api
+    from nats.js.errors import APIError, NotFoundError
+
+T = TypeVar("T")
+
+# All workers share this limit, and the server's default of 1,000 is less than one fetch.
+MAX_ACK_PENDING = 20_000
+# A server hangs up on a client that has 64 MB waiting.
+PULL_BYTES = 40 * 2**20
+# Statuses that only end a pull: no messages, its time is up, or it has met a limit.
+_PULL_ENDED = ("404", "408", "409")
+_TOO_LARGE = (10054, 10097)  # JetStream's codes for a message, and for its headers
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+class Source(brokers.Source):
+    """`subject` narrows a new consumer to a part of the stream."""
+
+    def __init__(
+        self,
+        url: str,
+        stream: str,
+        message_type: Any,
+        *,
+        durable: str = "thresher",
+        subject: str | None = None,
+        client: Mapping[str, Any] | None = None,
+        **options: Unpack[SourceOptions],
+    ) -> None:
+        check_names(stream=stream, durable=durable)
+        address, settings = _settings(url, client)
+        super().__init__(f"{address} {stream} ({durable})", message_type, **options)
+        self._reader = partial(_Reader, settings, stream, durable, subject)
+
+    def open(self, lease: float, alone: bool) -> brokers.Reader:
+        return self._reader(lease, alone)
+
+
+def sender(
+    url: str,
+    subject: Destination,
+    message_type: Any,
+    *,
+    client: Mapping[str, Any] | None = None,
+    **options: Unpack[SenderOptions],
+) -> AnyHandler:
+    """A handler that publishes its messages to the stream that takes `subject`."""
+    _, settings = _settings(url, client)
+    return brokers.sender("nats", partial(_Writer, settings), subject, message_type, **options)
+
+
+def _settings(url: str, client: Mapping[str, Any] | None) -> tuple[str, dict[str, Any]]:
+    address = public(split_url(url, "nats", "tls"))
+    settings = {
+        "servers": [url],
+        "connect_timeout": TIMEOUT,
+        **(client or {}),
+        # Reconnecting is left to the caller, who reports it and backs off.
+        "allow_reconnect": False,
+        "max_reconnect_attempts": 1,
+        "reconnect_time_wait": 0,
+    }
+    return address, settings
+
+
+class _Connection:
+    """The client is asynchronous, so it gets a loop of its own, which runs during each call."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._client = Client()
+        self._jetstream = self._client.jetstream(timeout=TIMEOUT)
+        self._last_error: Exception | None = None
+        try:
+            self._run(self._client.connect(**{"error_cb": self._note, **settings}))
+            self._run(self._prepare())
+        except BaseException as error:
+            self.close()
+            if isinstance(error, errors.NoServersError) and self._last_error:
+                raise self._last_error from None
+            raise
+
+    def close(self) -> None:
+        try:
+            if self._client.is_connected:
+                self._run(asyncio.wait_for(self._client.close(), TIMEOUT))
+        finally:
+            self._run(self._end_tasks())
+            self._loop.close()
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return self._loop.run_until_complete(coroutine)
+
+    async def _prepare(self) -> None: ...
+
+    async def _answers(self, *futures: asyncio.Future[Any]) -> None:
+        """Wait for them all, for as long as the connection lasts and the server keeps talking."""
+        waiting, heard, heard_at = set(futures), -1, 0.0
+        while waiting and (waiting := (await asyncio.wait(waiting, timeout=0.25))[1]):
+            if self._client.stats["in_msgs"] != heard:
+                heard, heard_at = self._client.stats["in_msgs"], time.monotonic()
+            if self._client.is_closed or time.monotonic() > heard_at + TIMEOUT:
+                raise self._client.last_error or TimeoutError("NATS did not answer.")
+
+    async def _note(self, error: Exception) -> None:
+        self._last_error = error
+
+    async def _end_tasks(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class _Reader(_Connection):
+    """It makes its own pull requests. The client's `fetch` leaves one open when it times out, and
+    takes a message with a header named Status for the server's own."""
+
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        stream: str,
+        durable: str,
+        subject: str | None,
+        lease: float,
+        alone: bool,
+    ) -> None:
+        self._where = (stream, durable)
+        self._config = api.ConsumerConfig(
+            durable_name=durable,
+            filter_subject=subject,
+            ack_wait=lease,
+            max_ack_pending=MAX_ACK_PENDING,
+        )
+        self._first_pull_at: float | None = None if alone else 0
+        self._messages: list[Msg] = []
+        self._wanted = 0
+        self._status: Mapping[str, str] = {}
+        self._pulled = asyncio.Event()
+        super().__init__(settings)
+
+    def fetch(self, limit: int, wait: float) -> Sequence[Record]:
+        self._run(self._pull(limit, wait))
+        records = []
+        for message in self._messages:
+            tokens = message.reply.split(".")
+            # Newer servers put a domain and an account in front. Sequences start again when a
+            # stream is made again, and the time of storing tells those apart.
+            sequence, _, stored_at = tokens[5:8] if len(tokens) == 9 else tokens[7:10]
+            name = f"{self._where[0]}:{sequence}"
+            records.append(Record(message.data, name, message.headers, stored_at))
+        return records
+
+    def acknowledge(self) -> None:
+        if self._messages:
+            self._run(self._acknowledge())
+
+    def caught_up(self) -> bool:
+        info = self._run(self._jetstream.consumer_info(*self._where))
+        floor = info.ack_floor.stream_seq if info.ack_floor else 0
+        return floor >= self._end or not (info.num_pending or info.num_ack_pending)
+
+    async def _prepare(self) -> None:
+        stream, durable = self._where
+        self._end = (await self._jetstream.stream_info(stream)).state.last_seq
+        try:
+            info = await self._jetstream.consumer_info(stream, durable)
+        except NotFoundError:
+            info = await self._jetstream.add_consumer(stream, self._config)
+        config = info.config
+        if config.deliver_subject or config.ack_policy != api.AckPolicy.EXPLICIT:
+            raise ConfigError(
+                f"{durable} is not a pull consumer with explicit acks. Use another durable=."
+            )
+        if self._config.filter_subject not in (None, config.filter_subject):
+            raise ConfigError(f"{durable} was made for another subject. Use another durable=.")
+        self._inbox = self._client.new_inbox()
+        await self._client.subscribe(self._inbox, cb=self._received)
+
+    async def _pull(self, limit: int, wait: float) -> None:
+        if limit and self._first_pull_at is None:
+            # The server resends what the last worker left only after ack_wait, but then first.
+            info = await self._jetstream.consumer_info(*self._where)
+            delay = (info.config.ack_wait or 30) + 0.5 if info.num_ack_pending else 0
+            self._first_pull_at = time.monotonic() + delay
+        if not limit or time.monotonic() < (self._first_pull_at or 0):
+            return await asyncio.sleep(wait)
+        self._wanted, self._status = limit, {}
+        self._pulled.clear()
+        request = {
+            "batch": self._wanted,
+            "max_bytes": max(PULL_BYTES, 2 * self._client.max_payload),
+            "no_wait": True,  # with `expires`: wait for the first message, but not for more
+            "expires": int(wait * 1e9),
+        }
+        subject = ".".join([api.DEFAULT_PREFIX, "CONSUMER.MSG.NEXT", *self._where])
+        await self._client.publish(subject, json.dumps(request).encode(), self._inbox)
+        await self._answers(asyncio.create_task(self._pulled.wait()))
+        code, reason = self._status.get("Status"), self._status.get("Description", "")
+        if code and (code not in _PULL_ENDED or (code == "409" and not self._messages)):
+            raise ConnectionError(f"NATS refused a pull: {code} {reason}")
+        return None
+
+    async def _received(self, message: Msg) -> None:
+        if message.reply:
+            self._messages.append(message)
+        else:
+            self._status = message.headers or {}
+        if self._status or len(self._messages) >= self._wanted:
+            self._pulled.set()
+
+    async def _acknowledge(self) -> None:
+        (*others, last), self._messages = self._messages, []
+        for message in others:
+            await message.ack()
+        confirmed = asyncio.create_task(last.ack_sync(TIMEOUT))  # a plain ack is not
+        await self._answers(confirmed)
+        confirmed.result()
+
+
+class _Writer(_Connection):
+    def send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
+        return self._run(self._send(messages))
+
+    async def _send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
+        answers = [await self._publish(message) for message in messages]
+        waiting = [answer for answer in answers if isinstance(answer, asyncio.Future)]
+        await self._answers(*waiting)
+        return [_explain(a.exception()) if isinstance(a, asyncio.Future) else a for a in answers]
+
+    async def _publish(self, message: Outgoing) -> asyncio.Future[Any] | Refused:
+        to, body, given, member = message
+        # Headers named Nats-... are orders to the server, and may have come in with a record.
+        headers = {k: v for k, v in given.items() if not k.lower().startswith("nats-")}
+        # The stream drops a repeat of this, so it must differ where only the id is the same.
+        identity = ascii((to, member.tenant, member.id, member.sent_at.timestamp())).encode()
+        headers["Nats-Msg-Id"] = hashlib.blake2b(identity + body, digest_size=16).hexdigest()
+        headers[ID_HEADER] = member.id
+        if fault := _fault(to, headers, self._client.max_payload - len(body)):
+            return Refused(fault)
+        return await self._jetstream.publish_async(to, body, TIMEOUT, headers=headers)
+
+
+def _fault(subject: str, headers: Mapping[str, str], room: int) -> str | None:
+    """For most of these the server would hang up, on the other messages too."""
+    if len(subject.encode()) > 1000 or subject.split() != [subject]:
+        return "Its subject is empty, holds white space or is over 1,000 bytes."
+    if len("".join(f"{k}: {v}\r\n" for k, v in headers.items()).encode()) + 12 > room:
+        return "With its headers it is larger than the server's max_payload."
+    for name, value in headers.items():
+        if not HEADER_NAME.fullmatch(name) or "\r" in value or "\n" in value:
+            return f"NATS cannot carry the header {name!r}: its name or a line break is at fault."
+    return None
+
+
+def _explain(error: BaseException | None) -> Exception | None:
+    if isinstance(error, APIError) and error.err_code in _TOO_LARGE:
+        return Refused(f"NATS refused it: {error.description}")
+    assert isinstance(error, Exception | None)
+    return error

@@ -1,0 +1,269 @@
+"""RabbitMQ queues and exchanges, which must exist already."""
+
+import hashlib
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Unpack
+from urllib.parse import unquote
+
+from thresher import brokers
+from thresher.brokers import Outgoing, Record, Refused, SenderOptions, SourceOptions
+from thresher.brokers.common import TIMEOUT, check_names, extra, public, split_url
+from thresher.brokers.sending import Destination
+from thresher.core.errors import error_text
+from thresher.core.handlers import AnyHandler
+
+with extra("rabbitmq"):
+    import amqp  # type: ignore[import-untyped]
+    from amqp.method_framing import frame_handler  # type: ignore[import-untyped]
+
+# Deliveries come one by one. A fetch ends at a lull this long, or when it has lasted this long.
+LULL = 0.005
+GATHER = 0.1
+MAX_SHORT_TEXT = 255  # AMQP's limit on a message id or a routing key, in bytes
+PERSISTENT = 2
+CONTENT_HEADER = 2  # the type of the frame that holds a message's properties
+# A quorum queue adds these when it delivers a message again.
+COUNTERS = ("x-delivery-count", "x-acquired-count")
+
+
+class Source(brokers.Source):
+    def __init__(
+        self,
+        url: str,
+        queue: str,
+        message_type: Any,
+        *,
+        client: Mapping[str, Any] | None = None,
+        **options: Unpack[SourceOptions],
+    ) -> None:
+        check_names(queue=queue)
+        address, self._settings = _settings(url, client)
+        super().__init__(f"{address} {queue}", message_type, **options)
+        self._queue = queue
+
+    def open(self, lease: float, alone: bool) -> brokers.Reader:
+        # RabbitMQ gives up on a silent consumer after two or three heartbeats.
+        settings = {"heartbeat": max(1, int(lease / 3)), **self._settings}
+        return _Reader(settings, self._queue, lease if alone else 0)
+
+
+def sender(
+    url: str,
+    routing_key: Destination,
+    message_type: Any,
+    *,
+    exchange: str = "",
+    client: Mapping[str, Any] | None = None,
+    **options: Unpack[SenderOptions],
+) -> AnyHandler:
+    """A handler that publishes its messages. With no `exchange`, the routing key names a queue."""
+    _, settings = _settings(url, client)
+    content_type = "application/octet-stream" if options.get("encode") else "application/json"
+    writer = partial(_Writer, settings, exchange, content_type)
+    return brokers.sender("rabbitmq", writer, routing_key, message_type, **options)
+
+
+def _settings(url: str, client: Mapping[str, Any] | None) -> tuple[str, dict[str, Any]]:
+    parts = split_url(url, "amqp", "amqps")
+    host, secure = parts.hostname or "localhost", parts.scheme == "amqps"
+    port = parts.port or (5671 if secure else 5672)
+    settings = {
+        "host": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+        "userid": unquote(parts.username or "guest"),
+        "password": unquote(parts.password or "guest"),
+        "virtual_host": unquote(parts.path[1:]) or "/",
+        "connect_timeout": TIMEOUT,
+        **(client or {}),
+    }
+    if tls := settings.get("ssl") or secure:
+        # Without the host's name, the client would accept any host's certificate.
+        settings["ssl"] = {"server_hostname": host, **(tls if isinstance(tls, dict) else {})}
+    return public(parts), settings
+
+
+class _Channel:
+    """A connection with one channel."""
+
+    def __init__(self, settings: Mapping[str, Any], prepare: Callable[[], None]) -> None:
+        self._connection = amqp.Connection(**settings)
+        try:
+            self._connection.connect()
+            self._connection.sock.settimeout(TIMEOUT)
+            self._channel = self._connection.channel()
+            self._channel.auto_decode = False
+            prepare()
+        except BaseException:
+            self._connection.collect()
+            raise
+
+    def close(self) -> None:
+        try:
+            self._connection.close()
+        finally:
+            self._connection.collect()
+
+
+class _Reader(_Channel):
+    def __init__(self, settings: Mapping[str, Any], queue: str, patience: float) -> None:
+        self._queue = queue
+        self._patience = patience
+        self._waiting_since: float | None = None
+        self._consumer: str | None = None
+        self._records: list[Record] = []
+        self._fault: str | None = None  # of the delivery that is being read
+        self._last_tag = self._fetched_tag = self._acknowledged_tag = 0
+        super().__init__({**settings, "frame_handler": self._frames}, self._find_end)
+
+    def fetch(self, limit: int, wait: float) -> Sequence[Record]:
+        if limit and not self._consumer and self._may_consume():
+            self._channel.basic_qos(0, limit, False)
+            self._consumer = self._channel.basic_consume(self._queue, callback=self._delivered)
+        elif not limit:
+            self._cancel()  # a delivery that waited unacknowledged would meet consumer_timeout
+        with suppress(TimeoutError):
+            self._connection.drain_events(LULL if self._records else wait)
+            until = time.monotonic() + GATHER
+            while len(self._records) < limit and time.monotonic() < until:
+                self._connection.drain_events(LULL)
+        self._connection.heartbeat_tick()
+        records, self._records, self._fetched_tag = self._records, [], self._last_tag
+        return records
+
+    def acknowledge(self) -> None:
+        if self._fetched_tag > self._acknowledged_tag:
+            self._channel.basic_ack(self._fetched_tag, multiple=True)
+            self._acknowledged_tag = self._fetched_tag
+
+    def caught_up(self) -> bool:
+        # Tags count this channel's deliveries. If others took some, the queue runs empty instead.
+        if self._acknowledged_tag < self._end and self._look().message_count:
+            return False
+        self._cancel()  # its reply comes behind every delivery that is on its way
+        return self._acknowledged_tag >= min(self._end, self._last_tag)
+
+    def close(self) -> None:
+        try:
+            self._cancel()
+        finally:
+            super().close()
+
+    def _find_end(self) -> None:
+        self._end: int = self._look().message_count
+
+    def _look(self) -> Any:
+        return self._channel.queue_declare(self._queue, passive=True)
+
+    def _may_consume(self) -> bool:
+        """Where order matters, let RabbitMQ notice a dead consumer and take back what it holds."""
+        self._waiting_since = self._waiting_since or time.monotonic()
+        if time.monotonic() < self._waiting_since + self._patience and self._look().consumer_count:
+            return False
+        self._patience = 0
+        return True
+
+    def _cancel(self) -> None:
+        consumer, self._consumer = self._consumer, None
+        if consumer:
+            self._channel.basic_cancel(consumer)
+
+    def _delivered(self, message: Any) -> None:
+        properties, delivery = message.properties, message.delivery_info
+        body = bytes(message.body or b"")
+        record = Record(body, None, properties.get("application_headers"), "", self._fault)
+        if message_id := properties.get("message_id"):
+            # An id is only the producer's word. A redelivery is the same in all else too.
+            headers = {k: v for k, v in (record.headers or {}).items() if k not in COUNTERS}
+            rest = {**properties, "application_headers": headers}
+            route = delivery["exchange"], delivery["routing_key"]
+            described = ascii((route, sorted(rest.items()))).encode()
+            record.id = message_id
+            record.stamp = hashlib.blake2b(described + body, digest_size=12).hexdigest()
+        self._records.append(record)
+        self._last_tag, self._fault = delivery["delivery_tag"], None
+
+    def _frames(self, connection: Any, callback: Any) -> Callable[[tuple[int, int, bytes]], Any]:
+        """Properties that the client cannot parse would end every connection at one message."""
+        on_frame = frame_handler(connection, callback)
+
+        def guarded(frame: tuple[int, int, bytes]) -> Any:
+            try:
+                return on_frame(frame)
+            except (ValueError, OverflowError, RecursionError, amqp.FrameSyntaxError) as error:
+                kind, channel, payload = frame
+                if kind != CONTENT_HEADER:
+                    raise
+                self._fault = f"Its properties or headers cannot be read: {error_text(error)}"
+                return on_frame((kind, channel, payload[:12] + b"\0\0"))  # the size, and no flags
+
+        return guarded
+
+
+class _Writer(_Channel):
+    def __init__(self, settings: Mapping[str, Any], exchange: str, content_type: str) -> None:
+        self._exchange = exchange
+        self._content_type = content_type
+        self._results: list[Exception | None] = []
+        self._unconfirmed: dict[int, int] = {}  # positions, by tag
+        self._returnable: dict[tuple[str, str, bytes], deque[int]] = {}
+        super().__init__(settings, self._confirm)
+        self._channel.events["basic_ack"].add(partial(self._answered, None))
+        full = ConnectionError("RabbitMQ did not accept it. The queue may be full.")
+        self._channel.events["basic_nack"].add(partial(self._answered, full))
+        self._channel.events["basic_return"].add(self._returned)
+
+    def send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
+        self._results = [None] * len(messages)
+        self._returnable = defaultdict(deque)
+        sent = 0
+        try:
+            for message in messages:
+                self._publish(sent, message)
+                sent += 1
+            while self._unconfirmed:
+                self._connection.drain_events(TIMEOUT)
+        except amqp.PreconditionFailed as error:  # as for a message that is too large
+            for at in [*self._unconfirmed.values(), *range(sent, len(messages))]:
+                self._results[at] = Refused(f"RabbitMQ refused it: {error}", shared=True)
+            self._confirm()  # the client has opened the channel again
+        return self._results
+
+    def _confirm(self) -> None:
+        self._channel.confirm_select()
+        self._tag, self._unconfirmed = 0, {}
+
+    def _publish(self, at: int, outgoing: Outgoing) -> None:
+        to, body, headers, member = outgoing
+        if any(len(text.encode()) > MAX_SHORT_TEXT for text in (to, *headers)):
+            self._results[at] = Refused("Its routing key or a header's name is over 255 bytes.")
+            return
+        message_id = member.id
+        if len(message_id.encode()) > MAX_SHORT_TEXT:
+            message_id = hashlib.sha256(message_id.encode()).hexdigest()
+        message = amqp.Message(
+            body,
+            message_id=message_id,
+            application_headers=headers,
+            content_type=self._content_type,
+            delivery_mode=PERSISTENT,
+        )
+        # Without `mandatory`, a message that reaches no queue is confirmed and gone.
+        self._channel.basic_publish(message, self._exchange, to, mandatory=True)
+        self._tag += 1
+        self._unconfirmed[self._tag] = at
+        self._returnable[to, message_id, body].append(at)
+
+    def _answered(self, error: Exception | None, tag: int, multiple: bool) -> None:
+        for answered in [t for t in self._unconfirmed if t <= tag] if multiple else [tag]:
+            at = self._unconfirmed.pop(answered)
+            self._results[at] = self._results[at] or error
+
+    def _returned(self, error: Exception, exchange: str, routing_key: str, message: Any) -> None:
+        """It comes before the message's confirmation."""
+        key = routing_key, message.properties["message_id"], bytes(message.body or b"")
+        self._results[self._returnable[key].popleft()] = Refused(
+            f"No queue takes the routing key {routing_key!r}. Declare or bind one, and replay."
+        )

@@ -1,0 +1,186 @@
+"""From a broker's records to drafts, or to dead letters. Nothing in a record can stop it."""
+
+import hashlib
+import json
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from thresher.core.codec import MAX_DEPTH, MAX_HEADERS, codec_for, decode_headers, encode_headers
+from thresher.core.errors import ConfigError, DecodeError, MessageError, printable, storable
+from thresher.core.handlers import AnyHandler
+from thresher.core.keys import encode_scope
+from thresher.core.letters import describe
+from thresher.core.messages import DeadRow, Draft
+from thresher.core.routing import Router, _tenant_scope, locate
+from thresher.core.sources import Record, Source
+
+# The `kind` of a letter whose body is as the broker gave it. The source's name and the record's
+# fault follow, as JSON, so that a replay can try the record again.
+RAW = "record:"
+REJECTED = "it could not be taken in from"  # how the reason of a record's letter begins
+MAX_PLAIN_ID = 300
+MAX_KEPT_HEADER = 500  # of each header, when together they are over the limit
+
+
+class Taken(NamedTuple):
+    drafts: list[Draft]
+    # Each with the token that drops a repeat of it. The caller fills in their times.
+    letters: list[tuple[str | None, DeadRow]]
+
+
+class Intake:
+    """A source, joined to the handlers that it feeds."""
+
+    def __init__(self, source: Source, router: Router) -> None:
+        self.source = source
+        self._routes = {
+            cls: (codec_for(cls), [(h, h.kind_of(cls)) for h in router.handlers_of(cls)])
+            for cls in source.classes
+        }
+        self.handlers = {h.name: h for _, targets in self._routes.values() for h, _ in targets}
+        self.ordered = any(handler.key_by for handler in self.handlers.values())
+        self._prefix = _digest(source.name.encode())[:16]
+
+    def take(self, records: Sequence[Record]) -> Taken:
+        """This loop runs once for each record, so a plain one passes through few calls."""
+        taken = Taken([], [])
+        source, routes, add = self.source, self._routes, taken.drafts.append
+        fresh = secrets.token_hex(12)
+        for number, record in enumerate(records):
+            body, message_id, token = record.body, record.id, None
+            if message_id is None:
+                message_id = f"{fresh}-{number}"
+            else:
+                token = f"{self._prefix}{message_id} {record.stamp} {crc32(body):x}"
+                if len(token) > MAX_PLAIN_ID or not token.isprintable():
+                    token = _digest(token.encode(errors="surrogatepass"))
+                    message_id = printable(message_id)
+            tenant, scope, headers = None, "", None
+            try:
+                if record.headers:
+                    if source.tenant_header:
+                        tenant = _tenant(record.headers, source.tenant_header)
+                        scope = _tenant_scope(tenant)
+                    headers = encode_headers(_as_text(record.headers))
+                message = source.message(record)
+                codec, targets = routes.get(type(message)) or self._refuse(message)
+                if not source.plain or record.fault:
+                    body = codec.encode(message)
+                elif len(body) > 2 * MAX_DEPTH:
+                    codec._check_limits(body)
+            except (Exception, SystemExit) as error:
+                for name in self.handlers:
+                    draft = Draft(name, scope, message_id, "", body, token=token)
+                    self._reject(taken, record, draft, tenant if scope else None, error)
+                continue
+            for handler, kind in targets:
+                draft = Draft(
+                    handler.name, scope, message_id, kind, body, None, None, headers, token
+                )
+                if handler.key_by or handler.group_by or handler.weigh:
+                    try:
+                        locate(draft, handler, message, tenant)
+                    except (Exception, SystemExit) as error:
+                        self._reject(taken, record, draft, tenant, error)
+                        continue
+                add(draft)
+        return taken
+
+    def _refuse(self, message: object) -> Any:
+        known = " or ".join(cls.__name__ for cls in self._routes)
+        raise DecodeError(f"decode returned a {type(message).__name__}. Return a {known}.")
+
+    def _reject(
+        self, taken: Taken, record: Record, draft: Draft, tenant: str | None, error: BaseException
+    ) -> None:
+        # A key function's letter is an ordinary one, if the handler can read the broker's bytes.
+        kind = draft.kind if draft.body is record.body else ""
+        row = DeadRow(
+            draft.queue, encode_scope(tenant, None), tenant, draft.id,
+            kind or RAW + json.dumps([self.source.name, record.fault]), None,
+            _kept_headers(record.headers or {}, self.source.tenant_header), *describe(error),
+            f"{REJECTED} {self.source.name}", 0, 0, 0, 0, record.body,
+        )  # fmt: skip
+        taken.letters.append((draft.token and f"{draft.token} {draft.queue}", row))
+
+
+def intakes_for(sources: Iterable[Source], router: Router) -> list[Intake]:
+    listed = list(sources) if isinstance(sources, Iterable) else [None]
+    intakes = []
+    for source in listed:
+        if not isinstance(source, Source):
+            raise ConfigError("App's sources takes a list, as in sources=[redis.Source(...)].")
+        intakes.append(Intake(source, router))
+    for name, count in Counter(intake.source.name for intake in intakes).items():
+        if count > 1:
+            raise ConfigError(
+                f"{count} sources read {name}, and each would get some of its records. List it "
+                "once, with a union as its message_type. If they do differ, give each a name=."
+            )
+    return intakes
+
+
+def take_again(row: DeadRow, handler: AnyHandler, intakes: Iterable[Intake]) -> Draft | None:
+    """The draft that today's source makes of a raw letter, or None if it still can make none."""
+    name, fault = json.loads(row.kind.removeprefix(RAW))
+    feeding = {i.source.name: i for i in intakes if handler.name in i.handlers}
+    if name not in feeding and len(feeding) == 1:  # the only source has moved, or been renamed
+        [name] = feeding
+    if name not in feeding:
+        return None
+    headers = decode_headers(row.headers)
+    record = Record(row.body, row.id, headers, fault=fault)
+    if row.tenant and (tenant_header := feeding[name].source.tenant_header):
+        headers[tenant_header] = row.tenant  # on_dead_letter may have removed the header
+    drafts = feeding[name].take([record]).drafts
+    # A record of a union may turn out to be for other handlers, whose own letters stand for it.
+    draft = next((draft for draft in drafts if draft.queue == handler.name), None)
+    if draft:
+        draft.token, draft.headers, draft.sent_at = None, row.headers, row.sent_at
+    return draft
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=20).hexdigest()
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, default=_text, skipkeys=True)
+    return "" if value is None else str(value)
+
+
+def _as_text(headers: Mapping[Any, Any]) -> dict[str, str]:
+    return {_text(name): _text(value) for name, value in headers.items()}
+
+
+def _tenant(headers: Mapping[Any, Any], name: str) -> str | None:
+    value = headers.get(name, headers.get(name.encode()))
+    if not isinstance(value, bytes):
+        return None if value is None else _text(value)
+    try:
+        return value.decode()
+    except UnicodeError:
+        raise MessageError(f"The tenant, in the header {name}, is not UTF-8.") from None
+
+
+def _kept_headers(headers: Mapping[Any, Any], tenant_header: str | None) -> str | None:
+    """All of a dead record's headers, or as much of them as the limit allows."""
+    try:
+        text = _as_text(headers)
+    except (RecursionError, ValueError):
+        text = {_text(n): _text(v) for n, v in headers.items() if not isinstance(v, dict | list)}
+    try:
+        return encode_headers(text)
+    except MessageError:
+        kept, room = {}, MAX_HEADERS
+        for name in sorted(text, key=lambda name: (name != tenant_header, len(text[name]))):
+            pair = storable(name, MAX_KEPT_HEADER), storable(text[name], MAX_KEPT_HEADER)
+            if (room := room - len(json.dumps(pair))) > 0:
+                kept[pair[0]] = pair[1]
+        return encode_headers(kept)

@@ -1,0 +1,114 @@
+"""The protocol that a broker implements to feed an app."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypedDict, Unpack
+
+import msgspec
+from msgspec import Struct
+
+from thresher.core.codec import codec_for
+from thresher.core.errors import ConfigError, DecodeError, printable
+from thresher.core.signatures import choices
+
+
+class Record(Struct, gc=False):
+    """What a broker delivered.
+
+    A record with the `id`, `stamp` and `body` of an earlier one is a redelivery, and is dropped.
+    """
+
+    body: bytes
+    id: str | None = None  # the broker's own, if it has one. It becomes the message's id.
+    headers: Mapping[Any, Any] | None = None  # of any type; they are stored as text
+    stamp: str = ""  # tells apart different records that may share an id
+    fault: str | None = None  # why this is no ordinary record, and is to be dead-lettered
+
+
+class Reader(Protocol):
+    """One connection, used by one thread. After any method raises, it is closed and replaced."""
+
+    def fetch(self, limit: int, wait: float) -> Sequence[Record]:
+        """About `limit` records at most, in order. If there are none, wait `wait` seconds for one.
+
+        A `limit` of 0 means that the store is full: keep the connection alive, ask the broker for
+        nothing more, and return what it has sent already.
+        """
+
+    def acknowledge(self) -> None:
+        """All that the last `fetch` returned has been stored. It follows every `fetch`."""
+
+    def caught_up(self) -> bool:
+        """Whether all that the broker held at `open` is acknowledged, by any worker."""
+
+    def close(self) -> None:
+        """Disconnect. The broker is to deliver again what was not acknowledged."""
+
+
+class SourceOptions(TypedDict, total=False):
+    decode: Callable[[bytes], Any] | None
+    tenant_header: str | None
+    max_pending: int
+    name: str | None
+
+
+class Source(ABC):
+    """Where records come from. A subclass implements `open`. Building one opens nothing."""
+
+    # Set it if the broker gives all records of a key to one consumer. Otherwise, when a handler
+    # depends on order, workers take turns and only one of them fetches.
+    partitioned = False
+
+    def __init__(
+        self, address: str, message_type: Any, /, **options: Unpack[SourceOptions]
+    ) -> None:
+        """`address` is the default name. It is shown to people, so it must hold no password."""
+        if unknown := options.keys() - SourceOptions.__optional_keys__:
+            raise ConfigError(
+                f"A source has no option {min(unknown)!r}. Every source takes "
+                f"{', '.join(SourceOptions.__annotations__)}. Put the client's own in client={{}}."
+            )
+        self.name = printable(options.get("name") or address)
+        self.classes: tuple[type, ...] = choices(message_type)
+        self.tenant_header = options.get("tenant_header")
+        self.max_pending = options.get("max_pending", 100_000)
+        if not all(isinstance(cls, type) for cls in self.classes):
+            raise ConfigError(f"{self.name}: message_type takes a class, or a union of classes.")
+        if not isinstance(self.max_pending, int) or self.max_pending < 1:
+            raise ConfigError(f"{self.name}: max_pending must be a whole number, 1 or more.")
+        if not isinstance(self.tenant_header, str | None):
+            raise ConfigError(f"{self.name}: tenant_header takes the name of a header.")
+        decode = options.get("decode")
+        if decode is not None and not callable(decode):
+            raise ConfigError(f"{self.name}: decode takes a function from bytes to a message.")
+        # Then a body is already in the form that the store keeps.
+        self.plain = decode is None and len(self.classes) == 1
+        self._decode = decode or self._json_decoder(message_type)
+
+    @abstractmethod
+    def open(self, lease: float, alone: bool) -> Reader:
+        """Connect, but take no record before the first `fetch`.
+
+        What a dead worker left unacknowledged should come back within about `lease` seconds. With
+        `alone`, no other worker fetches once this one does, and what they left must come first.
+        """
+
+    def message(self, record: Record) -> Any:
+        """The record's message. If this raises, the record is dead-lettered."""
+        if record.fault:
+            raise DecodeError(record.fault)
+        return self._decode(record.body)
+
+    def __repr__(self) -> str:
+        return f"<thresher source {self.name}>"
+
+    def _json_decoder(self, message_type: Any) -> Callable[[bytes], Any]:
+        if self.plain:
+            return codec_for(self.classes[0]).decode
+        try:
+            return msgspec.json.Decoder(message_type).decode
+        except TypeError:
+            raise ConfigError(
+                f"{self.name}: JSON does not say which class of the union it is. Pass decode=, or "
+                "use tagged msgspec Structs."
+            ) from None

@@ -1,0 +1,20 @@
+-- name: forget_sources
+-- A dead worker's row is kept for its error, until a live one reads the source or a day has passed.
+DELETE FROM thresher_sources
+WHERE (name = :name OR seen_at < NOW() - 86400)
+    AND worker NOT IN (SELECT id FROM thresher_workers WHERE expires_at >= NOW())
+
+-- name: other_readers
+SELECT 1 FROM thresher_sources
+WHERE name = :name AND worker <> :worker AND state IN ('reading', 'full')
+
+-- name: save_source
+INSERT INTO thresher_sources (name, worker, state, error, seen_at)
+VALUES (:name, :worker, :state, :error, NOW())
+ON CONFLICT (name, worker) DO UPDATE
+SET state = excluded.state, error = excluded.error, seen_at = excluded.seen_at
+
+-- name: sources
+SELECT name, state, error, seen_at,
+    worker IN (SELECT id FROM thresher_workers WHERE expires_at >= NOW())
+FROM thresher_sources ORDER BY seen_at DESC

@@ -1,0 +1,220 @@
+"""Copies one source into the store: fetch, store, and only then acknowledge."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from thresher.core.errors import StoreError, error_text, printable
+from thresher.core.intake import Intake
+from thresher.core.sources import Reader, Record
+from thresher.stores import sources
+from thresher.stores.sources import SourceState
+from thresher.worker.hook import through_hook
+from thresher.worker.setup import Setup
+
+log = logging.getLogger("thresher")
+
+T = TypeVar("T")
+
+FIRST_FETCH = 500
+LARGEST_FETCH = 2_000
+FETCH_BYTES = 16 * 2**20
+WAIT = 0.2  # for a record; also how soon a pump sees that it is to stop
+FIRST_BACKOFF = 0.1
+MAX_BACKOFF = 15.0
+STEADY = 3.0  # an idle connection that has lasted this long ends the backoff
+STORE_RETRY = 0.5
+SLOWEST_REPORT = 2.0
+# A drain leaves a broker that has failed this often in a row, over at least this many seconds.
+DRAIN_TRIES = 3
+DRAIN_PATIENCE = 1.0
+# Beyond two leases, how long a drain waits for records that another consumer holds.
+DRAIN_STALL = 15.0
+
+
+class _Stopped(Exception):
+    """The worker is stopping, and the store is away."""
+
+
+class Pump:
+    """`run` takes a thread of its own. `wake` tells the worker to look at the store."""
+
+    def __init__(
+        self, setup: Setup, intake: Intake, wake: Callable[[], None], stop: threading.Event
+    ) -> None:
+        self.finished = False
+        self.gave_up = False  # a drain has left the source short of its end
+        self._setup = setup
+        self._intake = intake
+        self._source = intake.source
+        self._alone = intake.ordered and not intake.source.partitioned
+        self._wake = wake
+        self._stop = stop
+        self._state: SourceState = "stopped"
+        self._error: str | None = None
+        self._reported: tuple[SourceState, float] = ("stopped", -math.inf)
+        self._failures = 0
+        self._failing_since = 0.0
+        self._fetch_size = FIRST_FETCH
+        self._allowance = 0  # how many more may be stored before the store is counted again
+        self._count_at = 0.0
+
+    def run(self) -> None:
+        self._setup.store.database.identify(self._setup.id, self._setup.lease)
+        try:
+            with suppress(_Stopped):
+                while not self._stop.is_set() and not self._attempt():
+                    pass
+            with suppress(StoreError):
+                self._save("stopped")
+        finally:
+            self.finished = True
+            self._wake()
+
+    def is_full(self) -> bool:
+        return self._count_room() <= 0
+
+    def _attempt(self) -> bool:
+        """Read through one connection. Says whether a drain is done with this source."""
+        try:
+            reader = self._source.open(self._setup.lease, self._alone)
+            try:
+                return self._read(reader)
+            finally:
+                with suppress(Exception):
+                    reader.close()
+        except _Stopped:
+            raise
+        except Exception as error:
+            return self._failed(error)
+
+    def _read(self, reader: Reader) -> bool:
+        draining = self._setup.mode.draining
+        opened_at = moved_at = checked_at = time.monotonic()
+        has_fetched = False
+        while not self._stop.is_set():
+            limit = self._with_store(self._limit)
+            records: Sequence[Record] = ()
+            if self._with_store(partial(self._take_turn, limit)):
+                has_fetched = True
+                records = reader.fetch(limit, 0.02 if draining or not limit else WAIT)
+                if records:
+                    self._store(records)
+                reader.acknowledge()
+            elif has_fetched:  # another worker took over: give back what the broker has sent
+                return False
+            else:
+                reader.fetch(0, WAIT)  # keeps the connection alive
+            self._succeeded(bool(records) or time.monotonic() > opened_at + STEADY)
+            if not draining:
+                continue
+            now = time.monotonic()
+            if records or self._state != "reading":
+                moved_at = now
+            if len(records) < limit or now > checked_at + 1:
+                checked_at = now
+                if reader.caught_up():
+                    return True
+            if now > moved_at + 2 * self._setup.lease + DRAIN_STALL:
+                return self._give_up("its records are held by another consumer")
+        return False
+
+    def _store(self, records: Sequence[Record]) -> None:
+        setup, handlers = self._setup, self._intake.handlers
+        drafts, letters = self._intake.take(records)
+        if letters:
+            now = self._with_store(setup.store.now)
+            for at, (token, row) in enumerate(letters):
+                row.sent_at = row.failed_at = now
+                letters[at] = token, through_hook(setup, handlers[row.queue], row)
+        dead = self._with_store(
+            partial(sources.store_records, setup.store.database, drafts, letters)
+        )
+        if dead:
+            for observer in setup.observers:
+                observer.rejected(dead)
+            # As elsewhere, with a hook only the letters hold an error's text.
+            cause = dead[0].error_type + ("" if setup.hook else f": {dead[0].error}")
+            log.warning(
+                "%s: %d dead, the first for %s", self._source.name, len(dead), printable(cause)
+            )
+        self._wake()
+        self._allowance -= len(drafts)
+        size = sum([len(record.body) for record in records]) / len(records)
+        self._fetch_size = max(1, min(LARGEST_FETCH, int(FETCH_BYTES / (size + 1))))
+
+    def _limit(self) -> int:
+        """How many records to ask for. Counting the store is a scan, so it is done seldom."""
+        # A broker may have sent a fetch or two ahead, so a fetch is small beside `max_pending`.
+        step = min(self._fetch_size, math.ceil(self._source.max_pending / 10))
+        if self._allowance < step and (started := time.monotonic()) >= self._count_at:
+            room = self._count_room()
+            # Other workers see the same room, so each takes a part of it.
+            self._allowance = min(room, max(step, room // 4))
+            if room < step:
+                self._count_at = started + min(20 * (time.monotonic() - started), 2)
+        return max(0, min(step, self._allowance))
+
+    def _count_room(self) -> int:
+        most = self._source.max_pending
+        return most - self._setup.store.count_pending(list(self._intake.handlers), most)
+
+    def _take_turn(self, limit: int) -> bool:
+        """Report in, and say whether this worker may fetch."""
+        wanted: SourceState = "reading" if limit else "full"
+        last, at = self._reported
+        age = time.monotonic() - at
+        # A store that hovers at its limit must not cost a write for every fetch.
+        changed = wanted != last and (age > WAIT or last not in ("reading", "full"))
+        if changed or age > min(self._setup.lease / 4, SLOWEST_REPORT):
+            self._save(wanted)
+        return self._state != "standby"
+
+    def _save(self, state: SourceState) -> None:
+        setup, name = self._setup, self._source.name
+        self._state = sources.report(
+            setup.store.database, name, setup.id, state, self._error, self._alone
+        )
+        self._reported = state, time.monotonic()
+
+    def _with_store(self, operation: Callable[[], T]) -> T:
+        """Hold on to what was fetched: some brokers drop a record that comes back too often."""
+        while True:
+            try:
+                return operation()
+            except StoreError as error:
+                log.debug("%s: waiting for the store: %s", self._source.name, printable(str(error)))
+                if self._stop.wait(STORE_RETRY):
+                    raise _Stopped from None
+
+    def _succeeded(self, steadily: bool) -> None:
+        if self._error:
+            self._error, self._reported = None, ("down", -math.inf)
+        if self._failures and steadily:
+            self._failures = 0
+            log.info("%s: is back.", self._source.name)
+
+    def _failed(self, error: Exception) -> bool:
+        text = printable(f"{type(error).__name__}: {error_text(error)}".removesuffix(": "))
+        if not self._failures:
+            self._failing_since = time.monotonic()
+            log.error("%s: cannot be read. The worker keeps trying. %s", self._source.name, text)
+        self._failures, self._error = self._failures + 1, text
+        with suppress(StoreError):
+            self._save("down")
+        patient = time.monotonic() < self._failing_since + DRAIN_PATIENCE
+        if self._setup.mode.draining and self._failures >= DRAIN_TRIES and not patient:
+            return self._give_up(text)
+        backoff = min(FIRST_BACKOFF * 2.0 ** min(self._failures - 1, 10), MAX_BACKOFF)
+        self._stop.wait(backoff * self._setup.random.uniform(0.75, 1))
+        return False
+
+    def _give_up(self, reason: str) -> bool:
+        log.error("%s: was not read to its end: %s", self._source.name, reason)
+        self.gave_up, self._error = True, reason
+        return True
