@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import partial
 from typing import TypedDict, Unpack
 
 from thresher.core.errors import ConfigError, DecodeError
 from thresher.core.handlers import AnyHandler, Handler
-from thresher.core.intake import RAW, REJECTED, Intake, take_again
+from thresher.core.intake import RAW, Intake, take_again
 from thresher.core.keys import encode_scope
 from thresher.core.letters import to_letter
 from thresher.core.messages import DeadLetter, DeadRow, Draft
@@ -62,9 +61,8 @@ class DeadLetters:
         Unless `force` is set, it skips letters that were redacted, and those that would take a
         coalesced key back to an older value. `progress` is given the count of each step.
         """
-        redraft = partial(self._redraft, force=force)
         steps = dead.replay(
-            self._database(), _checked(filters), self._handlers, redraft, force, dry_run
+            self._database(), _checked(filters), self._handlers, self._redraft, force, dry_run
         )
         return _total(steps, progress)
 
@@ -72,15 +70,13 @@ class DeadLetters:
         """Delete the matching letters for good."""
         return _total(dead.discard(self._database(), _checked(filters)), progress)
 
-    def _redraft(self, row: DeadRow, force: bool) -> Draft | None:
+    def _redraft(self, row: DeadRow) -> Draft | None:
         """The letter with the keys that today's handler gives it, or None if it can give none."""
         draft = Draft(
             row.queue, row.scope, row.id, row.kind, row.body, row.key,
             headers=row.headers, sent_at=row.sent_at,
         )  # fmt: skip
         handler = self._handlers.get(row.queue)
-        if handler and handler.coalesce_by and not force and row.reason.startswith(REJECTED):
-            return None  # it never had a key, so nothing tells whether a newer value was handled
         if row.kind.startswith(RAW):
             return take_again(row, handler, self._intakes) if handler else None
         if handler is None:

@@ -1,6 +1,7 @@
 """Kafka topics, through a consumer group."""
 
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
@@ -112,7 +113,8 @@ def _settings(servers: str | Sequence[str], client: Mapping[str, Any] | None) ->
 class _Reader:
     def __init__(self, settings: dict[str, Any], topic: str) -> None:
         self._topic = topic
-        self._errors: list[KafkaError] = []
+        self._failure: KafkaError | None = None
+        self._cause: KafkaError | None = None
         self._subscribed = False
         self._paused = False
         self._offsets: dict[int, int] = {}  # to commit, by partition
@@ -136,8 +138,8 @@ class _Reader:
         self._paused = not limit
         first = consumer.poll(wait)
         messages = [] if first is None else [first, *consumer.consume(max(limit - 1, 0), 0)]
-        if self._errors:
-            raise KafkaException(self._errors[0])
+        if self._failure:
+            raise KafkaException(self._failure)
         records = []
         for message in messages:
             partition, offset, error = message.partition(), message.offset(), message.error()
@@ -175,12 +177,28 @@ class _Reader:
 
     def _note(self, error: KafkaError) -> None:
         """The client retries in silence for ever. These are what `status` should show."""
-        if error.fatal() or error.code() == KafkaError._ALL_BROKERS_DOWN:
-            self._errors.append(error)
+        if error.fatal():
+            self._failure = error
+        elif error.code() == KafkaError._ALL_BROKERS_DOWN:
+            self._failure = self._cause or error
+        else:
+            self._cause = error  # a refused connection, say, or a failed login
+
+    def _find_topic(self) -> Any:
+        """Asks for longer each time, so that a cluster that is plainly down is reported soon."""
+        wait, deadline = 0.5, time.monotonic() + TIMEOUT
+        while True:
+            try:
+                return self._consumer.list_topics(self._topic, wait).topics[self._topic]
+            except KafkaException as error:
+                self._consumer.poll(0)
+                if self._failure or time.monotonic() > deadline:
+                    raise KafkaException(self._failure or self._cause or error.args[0]) from None
+                wait *= 2
 
     def _find_ends(self) -> dict[int, int]:
         """Where each partition that holds anything ends."""
-        topic = self._consumer.list_topics(self._topic, TIMEOUT).topics[self._topic]
+        topic = self._find_topic()
         if topic.error:
             raise KafkaException(topic.error)
         ends = {}
@@ -190,7 +208,7 @@ class _Reader:
             if end > start:
                 ends[partition] = end
         self._consumer.poll(0)
-        self._errors.clear()  # they are from before the cluster answered
+        self._failure = None  # it is from before the cluster answered
         return ends
 
     def _record(self, message: Any) -> Record:

@@ -20,7 +20,6 @@ from thresher.core.sources import Record, Source
 # The `kind` of a letter whose body is as the broker gave it. The source's name and the record's
 # fault follow, as JSON, so that a replay can try the record again.
 RAW = "record:"
-REJECTED = "it could not be taken in from"  # how the reason of a record's letter begins
 MAX_PLAIN_ID = 300
 MAX_KEPT_HEADER = 500  # of each header, when together they are over the limit
 
@@ -102,7 +101,7 @@ class Intake:
             draft.queue, encode_scope(tenant, None), tenant, draft.id,
             kind or RAW + json.dumps([self.source.name, record.fault]), None,
             _kept_headers(record.headers or {}, self.source.tenant_header), *describe(error),
-            f"{REJECTED} {self.source.name}", 0, 0, 0, 0, record.body,
+            f"it could not be taken in from {self.source.name}", 0, 0, 0, 0, record.body,
         )  # fmt: skip
         taken.letters.append((draft.token and f"{draft.token} {draft.queue}", row))
 

@@ -1,14 +1,17 @@
 """What a source writes to the store: its records, and how it is doing."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from msgspec.structs import asdict
+
+from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow, Draft
 from thresher.core.times import to_datetime
-from thresher.stores import parking, publish, settle
+from thresher.stores import parking, publish
 from thresher.stores.protocol import Database, Transaction
 
 SourceState = Literal["reading", "full", "down", "standby", "stopped"]
@@ -28,13 +31,19 @@ class SourceStatus:
 
 
 def store_records(
-    database: Database, drafts: Sequence[Draft], letters: Sequence[tuple[str | None, DeadRow]]
+    database: Database,
+    handlers: Mapping[str, AnyHandler],
+    drafts: Sequence[Draft],
+    letters: Sequence[tuple[str | None, DeadRow]],
 ) -> list[DeadRow]:
     """Store all or none, less redeliveries. Returns the letters that were new."""
     with database.publish(False) as tx:
         publish.insert(tx, drafts)
         new = _drop_repeats(tx, letters)
-        settle.add_letters(tx, new)
+        for letter in new:
+            # It has no key, so nothing will tell whether a newer value has been handled since.
+            superseded = int(bool(handlers[letter.queue].coalesce_by))
+            tx.run("add_rejected", superseded=superseded, **asdict(letter))
     return new
 
 

@@ -133,7 +133,7 @@ class Pump:
                 row.sent_at = row.failed_at = now
                 letters[at] = token, through_hook(setup, handlers[row.queue], row)
         dead = self._with_store(
-            partial(sources.store_records, setup.store.database, drafts, letters)
+            partial(sources.store_records, setup.store.database, handlers, drafts, letters)
         )
         if dead:
             for observer in setup.observers:

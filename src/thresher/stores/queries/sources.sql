@@ -1,3 +1,8 @@
+-- name: add_rejected
+INSERT INTO thresher_dead (superseded, {dead_columns})
+VALUES (:superseded, :queue, :scope, :tenant, :id, :kind, :key, :headers, :error_type, :error,
+    :traceback, :reason, :attempts, :sent_at, :failed_at, :redacted, :body)
+
 -- name: forget_sources
 -- A dead worker's row is kept for its error, until a live one reads the source or a day has passed.
 DELETE FROM thresher_sources
