@@ -66,9 +66,12 @@ class QueueStatus:
 
 
 def read_status(
-    database: Database, handlers: Collection[str], feeds: Mapping[str, Collection[str]]
+    database: Database,
+    handlers: Collection[str],
+    feeds: Mapping[str, Collection[str]] | None = None,
 ) -> dict[str, QueueStatus]:
     """`feeds` gives the queues that each source fills, by the source's name."""
+    feeds = feeds or {}
     counts: dict[str, Counter[str]] = defaultdict(Counter, {name: Counter() for name in handlers})
     oldest: dict[str, float] = {}
     healths: dict[str, dict[str | None, Health]] = defaultdict(dict)
