@@ -3,12 +3,13 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, get_args
 
 from opentelemetry.metrics import CallbackOptions, Histogram, Meter, Observation
 
 from thresher.core.handlers import AnyHandler
+from thresher.core.messages import DeadRow
 from thresher.core.policy.state import Kind
 from thresher.stores.status import QueueStatus, State, read_status
 from thresher.stores.store import Store
@@ -96,6 +97,10 @@ class Metrics(Observer):
 
     def expired(self, handler: AnyHandler, scope: str, count: int) -> None:
         self._outcomes.add(count, {DESTINATION: handler.name, "thresher.outcome": "expired"})
+
+    def rejected(self, letters: Sequence[DeadRow]) -> None:
+        for queue, count in Counter(letter.queue for letter in letters).items():
+            self._outcomes.add(count, {DESTINATION: queue, "thresher.outcome": "dead"})
 
     def flush(self, store: Store) -> None:
         clock = store.database.clock

@@ -271,7 +271,9 @@ def _without_engine(traceback: Any) -> Any:
 
 
 def _for_memory(handler: AnyHandler) -> AnyHandler:
-    """The handler, or a stand-in if it cannot run on a store in memory."""
+    """The handler, or a stand-in if it would reach a broker or cannot run in memory."""
+    if getattr(handler.function, "__module__", None) == "thresher.brokers.sending":
+        return _with_function(handler, _do_nothing)
     need = handler.connection
     if need is None or need is Need.SQLITE:
         return handler
