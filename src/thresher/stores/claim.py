@@ -209,6 +209,7 @@ class Claimer:
         rows = former.rows
         if former.absorbed:
             self._tx.run("drop_suspects", keys=former.absorbed, **self._where)
+            self._tx.run("set_state", state="ready", seqs=[row.seq for row in rows])  # all loose
             rows.sort(key=_position)
         keys = {row.seq: row.key for row in rows if row.key} if self._handler.order_by else {}
         self._lease(Batch(records.new_id(), former.items), rows, keys, loose=True)
@@ -224,9 +225,10 @@ class Claimer:
             keys = dict(tx.run("keys", seqs=list(chain.from_iterable(batch.items))))
         tx.run("drop_batch", id=batch_id)
         if self._move.kind is Kind.SCOUT:
-            batch, *rest = pacing.split_scout(batch, keys, newest, self._who.random)
-            for other in rest:
-                records.add_batch(tx, self._handler.name, self._name, other)
+            batch, rest, requeued = pacing.split_scout(batch, keys, newest, self._who.random)
+            tx.run("set_state", state="ready", seqs=requeued)
+            if rest:
+                records.add_batch(tx, self._handler.name, self._name, rest)
         rows = self._rows_of(batch.items[: call_size(batch)])
         self._lease(batch, rows, keys, hung=bool(hung))
 

@@ -82,8 +82,8 @@ class Store:
     def reap(self) -> bool:
         """Free the leases that have run out. Says whether there were any."""
         with self.database.write() as tx:
-            if gone := tx.run("drop_expired_workers"):
-                tx.run("end_transactions", names=[f"thresher {name}" for (name,) in gone])
+            tx.run("end_transactions")  # first, for they may hold the rows that come next
+            tx.run("drop_expired_workers")
             return bool(tx.run("lose_orphans"))
 
     def release(self, worker: str, keep: Iterable[str]) -> None:

@@ -128,7 +128,7 @@ class Scheduler:
             self._store.wake(handler)
             self._due_at(started)
         elif state.wake_at is not None and not mode.draining:
-            self._due_at(started + state.wake_at - state.now)
+            self._due_at(started + (state.wake_at - state.now))
         queue.resting = {scope: until for scope, until in queue.resting.items() if until > started}
         rationed = pacing.is_rationed(state.health, handler)
         due: list[Scope] = []
@@ -137,7 +137,7 @@ class Scheduler:
             if move is None:
                 continue
             if move.at > state.now:
-                self._due_at(started + move.at - state.now)
+                self._due_at(started + (move.at - state.now))
             elif move.kind is Kind.FRESH and scope.name in queue.resting:
                 self._due_at(queue.resting[scope.name])
             else:

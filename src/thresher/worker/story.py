@@ -88,7 +88,9 @@ class Story(Observer):
             return
         if lease.kind is Kind.SCOUT and not verdict.dead:
             return
-        first = lease.batch.whole and lease.batch.failing_since is None
+        first = lease.batch.whole and not (
+            lease.batch.failures or lease.batch.probing or lease.batch.suspect
+        )
         if first and error and verdict.batches:
             log.warning("%s: %s of %s failed: %s", where, batch, _count(lease.count, "item"), error)
         if not (verdict.dead or (first and error) or lease.batch.root in self._batches):

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.policy.state import Batch, Health, Kind, Lease, Signal, Verdict
-from thresher.core.policy.verdicts import MAX_BACKOFF
+from thresher.core.policy.verdicts import MAX_BACKOFF, followers, without
 from thresher.core.rules import Method
 
 FREE_CALLS = 30
@@ -63,6 +63,12 @@ class Move(NamedTuple):
     kind: Kind
     charged: bool = False  # it counts as a scout
     paced: bool = False  # it uses the one call that the timer allows
+
+
+class Split(NamedTuple):
+    scout: Batch
+    rest: Batch | None
+    requeued: list[int]  # members that wait for the scout's key
 
 
 def plan(scope: Scope, queue: Health, handler: AnyHandler, mode: Mode, now: float) -> Move | None:
@@ -146,20 +152,21 @@ def scouts_newest(scope: Scope, move: Move) -> bool:
     return scope.health.scouts % 2 == 0 or (_has_new_message(scope) and not move.paced)
 
 
-def split_scout(batch: Batch, keys: dict[int, str], newest: bool, random: Random) -> list[Batch]:
-    """A batch of one item to scout with, and then what is left of the batch, if anything."""
+def split_scout(batch: Batch, keys: dict[int, str], newest: bool, random: Random) -> Split:
+    """Take one item out of a batch that has failed. One that was only paused is never split."""
     items = batch.items
     if len(items) == 1 or not (batch.failures or batch.probing):
-        return [batch]  # a batch that was only paused is never split
+        return Split(batch, None, [])
     pick = len(items) - 1 if newest else random.randrange(len(items))
-    for earlier in reversed(range(pick)):  # under `order_by`, a key's first item goes first
+    for earlier in reversed(range(pick if keys else 0)):  # a key's first item goes first
         if {keys[s] for s in items[earlier] if s in keys} & {keys.get(s) for s in items[pick]}:
             pick = earlier
-    rest = replace(batch, items=items[:pick] + items[pick + 1 :], whole=False)
+    behind = followers(items[pick + 1 :], items[pick], keys)
+    rest = replace(batch, items=without(items, items[pick] + behind), whole=False)
     if pick < batch.failed:  # the bad item may be leaving
         rest = replace(rest, failed=0, stride=max(1, batch.failed // 2))
-    scout = Batch(batch.root, [items[pick]], False, failing_since=batch.failing_since)
-    return [replace(scout, solo=batch.solo), rest]
+    scout = Batch(batch.root, [items[pick]], whole=False, solo=batch.solo)
+    return Split(scout, rest if rest.items else None, behind)
 
 
 def began(scope: Scope, queue: Health, move: Move, now: float) -> tuple[Health, Health]:

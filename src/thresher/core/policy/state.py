@@ -26,7 +26,7 @@ class Batch(Struct, omit_defaults=True):
     suspect: bool = False
     tick: int = 0  # the scope's `tick` after the last failure
     by_chance: bool = False  # that failure was not part of a long run
-    failing_since: float | None = None
+    failing_since: float | None = None  # when `give_up_after` began to run
     solo: bool = False  # its process once died, so it runs with no other call beside it
     due_at: float = 0
 

@@ -9,8 +9,7 @@ to one outage. In a flaky scope they can be chance, and it takes more.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from random import Random
 
 from msgspec.structs import replace
@@ -39,6 +38,27 @@ def failures_to_convict(flakiness: float) -> int:
     if flakiness <= 0:
         return 2
     return max(2, math.ceil(math.log(IMPLAUSIBLE) / math.log(min(flakiness, 0.5))))
+
+
+def followers(items: list[Members], waiting: Iterable[int], keys: Mapping[int, str]) -> list[int]:
+    """Under `order_by`, the members of items that must not run before those `waiting` have."""
+    waiting = set(waiting)
+    held = {keys[seq] for seq in waiting.difference(*items) if seq in keys}
+    behind = []
+    for item in items:
+        own = {keys[seq] for seq in item if seq in keys}
+        if own & held:
+            behind += [seq for seq in item if seq not in waiting]
+        if own & held or waiting.intersection(item):
+            held |= own
+    return behind
+
+
+def without(items: list[Members], gone: Collection[int]) -> list[Members]:
+    if not gone:
+        return items
+    gone = set(gone)
+    return [kept for item in items if (kept := [seq for seq in item if seq not in gone])]
 
 
 class Judge:
@@ -85,15 +105,15 @@ class Judge:
 
     def named(self, dead: dict[int, Death], *, called: bool) -> Verdict:
         """These members are known to be bad: `Poison` named them, or they do not decode."""
-        items = _without(self._batch.items, dead)
+        items = without(self._batch.items, dead)
         verdict = Verdict(dead=dead, counted=called, error=_first_error(dead))
         return self._go_on(verdict, replace(self._batch, failed=0, failures=0), items)
 
     def overweight(self, keep: Iterable[int]) -> Verdict:
         """Before the call: only these members fit `max_weight`."""
         extra = set(self._members).difference(keep)
-        extra.update(*self._followers(self._batch.items, extra))
-        items = _without(self._batch.items, extra)
+        extra.update(followers(self._batch.items, extra, self._lease.keys))
+        items = without(self._batch.items, extra)
         batch = Batch(self._lease.id, items, solo=self._batch.solo)
         return Verdict(counted=False, requeued=sorted(extra), batches=[batch])
 
@@ -121,8 +141,6 @@ class Judge:
         return verdict
 
     def _judge_error(self, error: BaseException) -> Verdict:
-        if self._batch.failing_since is None:
-            self._batch = replace(self._batch, failing_since=self._now)
         if isinstance(error, RetryLater):
             return self._pause(error, error.delay, error.all_scopes)
         # A rule on Exception is about the handler's errors. It must not drop a killed call.
@@ -145,7 +163,7 @@ class Judge:
         if self._is_overdue(self._lease.batch.failing_since):
             verdict = self._kill(error, "it was still being paused after give_up_after")
         else:
-            verdict = Verdict(batches=[self._batch])
+            verdict = Verdict(batches=[self._start_giving_up(self._batch)])
         return replace(verdict, counted=False, pause=delay, pause_all=all_scopes)
 
     def _failed(self, error: BaseException, delays: Sequence[float] | None) -> Verdict:
@@ -155,6 +173,9 @@ class Judge:
         if alone:
             blame = batch.blame or int(batch.failed == 1)  # its batch-mates have passed
             batch = replace(batch, blame=blame + 1 if self._lease.proven or not blame else blame)
+        # Under bisect, a batch-mate's failure must not shorten the outage that an item survives.
+        if alone or not bisecting:
+            batch = self._start_giving_up(batch)
         retries = self._handler.probe.attempts - 1 if delays is None else len(delays)
         split_off = batch.probing or batch.suspect or self._lease.kind is Kind.SCOUT
         self._batch = batch
@@ -204,7 +225,7 @@ class Judge:
             solo=batch.solo,
             due_at=batch.failing_since + self._handler.give_up_after,
         )
-        behind = list(chain.from_iterable(self._followers(self._rest, self._members)))
+        behind = followers(self._rest, self._members, self._lease.keys)
         verdict = Verdict(requeued=behind, batches=[suspect])
         return self._go_on(verdict, self._past_culprit(), self._rest)
 
@@ -219,7 +240,7 @@ class Judge:
         verdict = Verdict()
         rows = {row.seq: row for row in self._lease.rows}
         backoffs: dict[int, float] = {}  # shared, so that the items come back as one batch
-        for item in _without(self._lease.items, rows.keys() - retry):
+        for item in without(self._lease.items, rows.keys() - retry):
             newest = rows[item[-1]]
             if self._is_overdue(newest.failing_since):
                 death = Death("Outcome.retry", "it was still being retried after give_up_after")
@@ -233,33 +254,21 @@ class Judge:
             elif newest.attempts >= self._handler.probe.attempts:
                 wait = max(wait, FIRST_BACKOFF)  # retry(item, 0) must not spin for days
             verdict.retry.update(dict.fromkeys(item, self._now + wait))
-        for item in self._followers(self._batch.items, verdict.retry):
-            verdict.requeued += [seq for seq in item if seq not in verdict.retry]
+        verdict.requeued = followers(self._batch.items, verdict.retry, self._lease.keys)
         waiting = {*verdict.retry, *verdict.requeued}
         verdict.dead = {s: d for s, d in {**dead, **verdict.dead}.items() if s not in waiting}
         verdict.handled = [s for s in self._members if s not in waiting and s not in verdict.dead]
         return verdict
 
-    def _followers(self, items: list[Members], waiting: Iterable[int]) -> list[Members]:
-        """Under `order_by`, the items that must not run before these members have."""
-        keys, waiting = self._lease.keys, set(waiting)
-        outside = waiting.difference(*items)
-        held = {keys[seq] for seq in outside if seq in keys}
-        followers = []
-        for item in items:
-            own = {keys[seq] for seq in item if seq in keys}
-            if own & held:
-                followers.append(item)
-            if own & held or waiting.intersection(item):
-                held |= own
-        return followers
-
     def _go_on(self, verdict: Verdict, batch: Batch, items: list[Members]) -> Verdict:
         """Keep what is left of the batch, to run at once."""
-        if items := _without(items, set(verdict.requeued)):
+        if items := without(items, verdict.requeued):
             rest = replace(batch, items=items, whole=False, blame=0, suspect=False)
-            verdict.batches.append(replace(rest, due_at=self._now))
+            verdict.batches.append(replace(rest, failing_since=None, due_at=self._now))
         return verdict
+
+    def _start_giving_up(self, batch: Batch) -> Batch:
+        return replace(batch, failing_since=self._now) if batch.failing_since is None else batch
 
     def _is_overdue(self, since: float | None) -> bool:
         return since is not None and self._now >= since + self._handler.give_up_after
@@ -267,12 +276,6 @@ class Judge:
     def _backoff(self, failures: int) -> float:
         wait = FIRST_BACKOFF * 2.0 ** min(failures, 10) * self._random.uniform(1, 1.25)
         return min(wait, MAX_BACKOFF)
-
-
-def _without(items: list[Members], gone: Mapping[int, object] | set[int]) -> list[Members]:
-    if not gone:
-        return items
-    return [kept for item in items if (kept := [seq for seq in item if seq not in gone])]
 
 
 def _first_error(dead: Mapping[int, Death]) -> BaseException | None:

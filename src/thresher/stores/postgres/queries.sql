@@ -33,7 +33,7 @@ FROM json_to_recordset(CAST(:drafts AS json)) AS d (
 
 -- name: identity
 -- A restored copy has the same name and system identifier, but it started at another time.
-SELECT current_database(), date_part('epoch', pg_postmaster_start_time())
+SELECT current_database(), CAST(date_part('epoch', pg_postmaster_start_time()) * 1e6 AS bigint)
 
 -- name: notify
 SELECT pg_notify(:channel, '')
@@ -50,4 +50,9 @@ UPDATE thresher_messages SET state = 'ready' WHERE seq IN SELECTED(
 -- name: end_transactions
 -- A frozen or unreachable worker may hold a queue's lock, or the rows that its handler wrote.
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-WHERE application_name IN TEXTS(:names) AND usename = current_user AND pid <> pg_backend_pid()
+WHERE usename = current_user AND pid <> pg_backend_pid() AND application_name = ANY(ARRAY(
+    SELECT 'thresher ' || id FROM thresher_workers WHERE expires_at < NOW()
+    UNION
+    SELECT 'thresher ' || owner FROM thresher_batches
+    WHERE state = 'running' AND due_at < NOW() AND owner NOT IN (SELECT id FROM thresher_workers)
+))

@@ -7,7 +7,7 @@ ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, expires_at = excluded
 DELETE FROM thresher_workers WHERE id = :id
 
 -- name: drop_expired_workers
-DELETE FROM thresher_workers WHERE expires_at < NOW() RETURNING id
+DELETE FROM thresher_workers WHERE expires_at < NOW()
 
 -- name: lose_orphans
 -- A running batch's due_at is its first lease. After that, its worker's heartbeat stands for it.

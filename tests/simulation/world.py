@@ -1,0 +1,250 @@
+"""One world: random handlers, messages, workers and misfortunes, checked after every step."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from random import Random
+
+import thresher
+from tests.support.stepper import Stepper
+from thresher.clock import VirtualClock
+from thresher.core.policy.state import Kind
+from thresher.stores.settle import LeaseLost
+
+DAY = 86_400
+LEASE = 30
+
+
+@dataclass
+class Message:
+    n: int
+    tenant: str | None
+    key: int | None
+    fault: str | None  # "raises", "named" or "kills"
+
+
+class World:
+    def __init__(self, seed, store="memory://"):
+        self.random = random = Random(seed)
+        self.clock = VirtualClock(1e9)
+        self.keying = random.choice([None, "coalesce_by", "order_by"])
+        self.tenants = random.choice([[None], [None], ["a", "b"], list("abcdef")])
+        self.keys = random.choice([1, 3, 20])
+        self.poison_rate = random.choice([0, 0.02, 0.1])
+        self.flake_rate = random.choice([0, 0, 0, 0.2])
+        self.detours = random.random() < 0.3  # the handler uses RetryLater and Outcome.retry
+        self.outages_left = self.outages = random.choice([0, 1, 1, 1, 3])
+        self.outage_until = 0
+        self.app = thresher.App([self._make_handler()], store=store, lease=LEASE)
+        self.app._clock = self.clock
+        self.workers = [self._new_worker() for _ in range(random.randint(1, 3))]
+        self.frozen = set()
+        self.executed = set()
+        self.messages = {}
+        self.position = {}  # in its key's order
+        self.fates = {}
+        self.excused = set()  # healthy messages that may die
+        self.newest_handled = defaultdict(lambda: (0, 0))
+
+    def play(self, steps=150):
+        actions = {
+            self.publish: 2, self.work: 30, self.wait: 4, self.crash: 0.7, self.freeze: 0.5,
+            self.begin_outage: 0.4,
+        }  # fmt: skip
+        self.publish()
+        for _ in range(steps):
+            self.random.choices(list(actions), list(actions.values()))[0]()
+            self.check_ledger()
+        self.calm_down()
+        self.check_the_dead()
+
+    # What can happen
+
+    def publish(self):
+        random = self.random
+        tenant = random.choice(self.tenants)
+        run_of_poison = self.poison_rate and random.random() < 0.1
+        delay = random.choice([None] * 6 + [0.5, 60])
+        batch = []
+        for _ in range(random.choice([1, 1, 3, 12, 40])):
+            fault = "raises" if run_of_poison else None
+            if random.random() < self.poison_rate:
+                fault = random.choice(["raises", "raises", "named", "kills"])
+            key = None if random.random() < 0.1 else random.randrange(self.keys)
+            message = Message(len(self.messages), tenant, key if self.keying else None, fault)
+            self.messages[message.n] = message
+            self.position[message.n] = (self.clock.now() + (delay or 0), message.n)
+            batch.append(message)
+        self.app.publish_many(batch, tenant=tenant, id=lambda m: str(m.n), delay=delay)
+
+    def work(self):
+        """One store operation of one worker, or one call."""
+        if awake := [worker for worker in self.workers if worker not in self.frozen]:
+            self._step(self.random.choice(awake))
+        self.clock.advance(0.01)
+
+    def wait(self):
+        seconds = self.random.choice([0.1, 0.5, 2, 15, 40])
+        if self.clock.now() < self.outage_until:
+            seconds = max(seconds, self.random.random() * (self.outage_until - self.clock.now()))
+        self._pass_time(seconds)
+
+    def crash(self, worker=None):
+        worker = worker or self.random.choice(self.workers)
+        self.workers[self.workers.index(worker)] = self._new_worker()
+        if self.random.random() < 0.5:  # it had a supervisor
+            self.app._store.retire(worker.setup.id)
+
+    def freeze(self):
+        self.frozen ^= {self.random.choice(self.workers)}
+
+    def begin_outage(self):
+        if self.outages_left and self.clock.now() >= self.outage_until:
+            self.outages_left -= 1
+            self.outage_until = self.clock.now() + self.random.choice([1, 90, 3600, 3 * DAY - 1])
+
+    def calm_down(self):
+        """With no more misfortunes, every message must reach its end."""
+        self.frozen.clear()
+        self.flake_rate, self.was_flaky, self.detours = 0, self.flake_rate > 0, False
+        self._pass_time(max(0, self.outage_until - self.clock.now()))
+        for _ in range(3_000):
+            if len(self.fates) == len(self.messages):
+                return
+            if not any([self._step(worker) for worker in self.workers]):  # noqa: C419
+                status = self.app.status()["work"]
+                only_suspects = status.suspects and not (status.running or status.scheduled)
+                self._pass_time(DAY if only_suspects and self.random.random() < 0.3 else LEASE + 1)
+            self.check_ledger()
+        raise AssertionError(f"never finished: {self.app.status()}")
+
+    # What must hold
+
+    def check_ledger(self):
+        connection = self.app._store.database._open_reader()
+        pending = [int(n) for (n,) in connection.execute("SELECT id FROM thresher_messages")]
+        dead = [int(n) for (n,) in connection.execute("SELECT id FROM thresher_dead")]
+        assert sorted(pending) == sorted(self.messages.keys() - self.fates), "lost or doubled"
+        assert sorted(dead) == sorted(n for n, fate in self.fates.items() if fate == "dead")
+
+    def check_lease(self, call):
+        ours = [self.messages[int(row.id)] for row in call.lease.rows]
+        assert len({message.tenant for message in ours}) == 1, "a call mixes scopes"
+        connection = self.app._store.database._open_reader()
+        valid = {lease for (lease,) in connection.execute("SELECT id FROM thresher_batches")}
+        theirs = [
+            self.messages[int(row.id)]
+            for worker in self.workers
+            for other in worker.scheduler.running.values()
+            if other is not call and other.lease.id in valid
+            for row in other.lease.rows
+        ]
+        assert not {m.n for m in ours} & {m.n for m in theirs}, "a message is leased twice"
+        assert not _keys(ours) & _keys(theirs), "a key is in two calls"
+        for message in ours:
+            if message.key is not None:
+                newest = self.newest_handled[message.tenant, message.key]
+                assert self.position[message.n] > newest, "a key goes back in time"
+        status = self.app.status()["work"]
+        assert min(status.waiting, status.running, status.retrying) >= 0
+        assert status.pending == len(self.messages) - len(self.fates)
+
+    def check_settlement(self, report):
+        verdict = report.settlement.verdict
+        by_seq = {row.seq: self.messages[int(row.id)] for row in report.lease.rows}
+        for fate, seqs in (("handled", verdict.handled), ("dead", verdict.dead)):
+            for seq in seqs:
+                assert by_seq[seq].n not in self.fates, "settled twice"
+                self.fates[by_seq[seq].n] = fate
+        for message in (by_seq[seq] for seq in verdict.handled if by_seq[seq].key is not None):
+            place, key = self.position[message.n], (message.tenant, message.key)
+            self.newest_handled[key] = max(place, self.newest_handled[key])
+            waiting = (self.messages[n] for n in self.messages.keys() - self.fates)
+            older = [m for m in waiting if (m.tenant, m.key) == key and self.position[m.n] < place]
+            assert not older, "a message overtook an older one of its key"
+        members = [[by_seq[seq] for seq in item] for item in report.lease.items]
+        for item in members:
+            if item[-1].fault:  # a coalesced key's members share its fate
+                self.excused.update(message.n for message in item)
+        by_accident = not any(item[-1].fault == "kills" for item in members)
+        if report.lease.kind is Kind.RECOVER and report.lease.batch.solo and by_accident:
+            # A second crash, with nothing else running, is a flake as far as anyone can tell.
+            self.excused.update(message.n for message in by_seq.values())
+
+    def check_the_dead(self):
+        if self.was_flaky or self.outages > 1:
+            return
+        dead = {n for n, fate in self.fates.items() if fate == "dead"}
+        assert dead <= self.excused, f"healthy messages died: {sorted(dead - self.excused)}"
+        if self.keying != "coalesce_by":
+            assert dead >= {n for n, message in self.messages.items() if message.fault}
+
+    # The machinery
+
+    def _make_handler(self):
+        random = self.random
+        options = {self.keying: lambda message: message.key} if self.keying else {}
+
+        @thresher.batch(
+            size=random.choice([1, 2, 5, 16, 100]),
+            max_wait=random.choice([0, 0.25]),
+            concurrency=random.choice([1, 1, 3]),
+            timeout=30 * DAY,
+            **options,
+        )
+        def work(items: list[Message], outcome: thresher.Outcome):
+            if self.clock.now() < self.outage_until or random.random() < self.flake_rate:
+                raise ConnectionError("down")
+            if self.detours and random.random() < 0.1:
+                self.excused.update(self.messages if self.outages else ())  # its days may run out
+                raise thresher.RetryLater(random.choice([0.1, 5]))
+            if named := [item for item in items if item.fault == "named"]:
+                raise thresher.Poison(named[0])
+            if any(item.fault for item in items):
+                raise ValueError("poison")
+            if self.detours and random.random() < 0.3:
+                self.excused.update(self.messages if self.outages else ())
+                outcome.retry(random.choice(items), random.choice([None, 0, 20]))
+
+        return work
+
+    def _new_worker(self):
+        worker = Stepper(self.app, self.random.random())
+        worker.heartbeat.beat()
+        return worker
+
+    def _step(self, worker):
+        """Says whether there was anything to do."""
+        calls = list(worker.scheduler.running.values())
+        if (not calls or self.random.random() < 0.4) and (call := worker.claim()):
+            self.check_lease(call)
+            return True
+        if not calls:
+            return False
+        call = self.random.choice(calls)
+        if call not in self.executed:
+            self.executed.add(call)
+            by_seq = {row.seq: self.messages[int(row.id)] for row in call.lease.rows}
+            deadly = any(by_seq[item[-1]].fault == "kills" for item in call.lease.items)
+            if deadly and call.lease.kind is not Kind.RECOVER:
+                self.crash(worker)
+            else:
+                call.execute()
+            return True
+        try:
+            self.check_settlement(worker.commit(call))
+        except LeaseLost:
+            assert call.lease.id not in worker.scheduler.running
+        return True
+
+    def _pass_time(self, seconds):
+        """Workers that are awake renew their leases at the end, and then reap the others'."""
+        self.clock.advance(seconds)
+        awake = [worker for worker in self.workers if worker not in self.frozen]
+        for worker in awake:
+            self.app._store.renew(worker.setup.id, worker.setup.queues, LEASE)
+        if awake:
+            self.app._store.reap()
+
+
+def _keys(messages):
+    return {(message.tenant, message.key) for message in messages if message.key is not None}
