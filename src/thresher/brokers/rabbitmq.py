@@ -1,6 +1,9 @@
 """RabbitMQ queues and exchanges, which must exist already."""
 
 import hashlib
+import socket
+import ssl
+import struct
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +28,7 @@ LULL = 0.005
 GATHER = 0.1
 MAX_SHORT_TEXT = 255  # AMQP's limit on a message id or a routing key, in bytes
 PERSISTENT = 2
+FRAME = struct.Struct(">BHI")  # a frame begins with its type, channel and size
 CONTENT_HEADER = 2  # the type of the frame that holds a message's properties
 # A quorum queue adds these when it delivers a message again.
 COUNTERS = ("x-delivery-count", "x-acquired-count")
@@ -85,6 +89,31 @@ def _settings(url: str, client: Mapping[str, Any] | None) -> tuple[str, dict[str
     return public(parts), settings
 
 
+class _Frames:
+    """Reads in bulk. The client asks the socket nine times for each message."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._buffer = b""
+        self._at = 0
+
+    def read(self) -> tuple[int, int, bytes]:
+        while True:
+            buffer, start = self._buffer, self._at + FRAME.size
+            if start <= len(buffer):
+                kind, channel, size = FRAME.unpack_from(buffer, self._at)
+                if start + size < len(buffer):
+                    self._at = start + size + 1  # past the byte that ends a frame
+                    return kind, channel, buffer[start : start + size]
+            try:
+                received = self._socket.recv(2**18)
+            except (BlockingIOError, ssl.SSLWantReadError):  # the client polls with a timeout of 0
+                raise TimeoutError from None
+            if not received:
+                raise ConnectionError("RabbitMQ closed the connection.")
+            self._buffer, self._at = buffer[self._at :] + received, 0
+
+
 class _Channel:
     """A connection with one channel."""
 
@@ -93,6 +122,7 @@ class _Channel:
         try:
             self._connection.connect()
             self._connection.sock.settimeout(TIMEOUT)
+            self._connection.transport.read_frame = _Frames(self._connection.sock).read
             self._channel = self._connection.channel()
             self._channel.auto_decode = False
             prepare()
@@ -116,7 +146,7 @@ class _Reader(_Channel):
         self._records: list[Record] = []
         self._fault: str | None = None  # of the delivery that is being read
         self._last_tag = self._fetched_tag = self._acknowledged_tag = 0
-        super().__init__({**settings, "frame_handler": self._frames}, self._find_end)
+        super().__init__({**settings, "frame_handler": self._guard}, self._find_end)
 
     def fetch(self, limit: int, wait: float) -> Sequence[Record]:
         if limit and not self._consumer and self._may_consume():
@@ -124,11 +154,13 @@ class _Reader(_Channel):
             self._consumer = self._channel.basic_consume(self._queue, callback=self._delivered)
         elif not limit:
             self._cancel()  # a delivery that waited unacknowledged would meet consumer_timeout
+        transport, on_frame = self._connection.transport, self._connection.on_inbound_frame
         with suppress(TimeoutError):
             self._connection.drain_events(LULL if self._records else wait)
             until = time.monotonic() + GATHER
-            while len(self._records) < limit and time.monotonic() < until:
-                self._connection.drain_events(LULL)
+            with transport.having_timeout(LULL):
+                while len(self._records) < limit and time.monotonic() < until:
+                    on_frame(transport.read_frame())
         self._connection.heartbeat_tick()
         records, self._records, self._fetched_tag = self._records, [], self._last_tag
         return records
@@ -185,7 +217,7 @@ class _Reader(_Channel):
         self._records.append(record)
         self._last_tag, self._fault = delivery["delivery_tag"], None
 
-    def _frames(self, connection: Any, callback: Any) -> Callable[[tuple[int, int, bytes]], Any]:
+    def _guard(self, connection: Any, callback: Any) -> Callable[[tuple[int, int, bytes]], Any]:
         """Properties that the client cannot parse would end every connection at one message."""
         on_frame = frame_handler(connection, callback)
 
