@@ -275,7 +275,7 @@ class App:
             middleware=self._middleware,
             hook=self._hook,
             intakes=self._intakes,
-            observers=[History(), *self._observers, *observers],
+            observers=[History(self.handlers), *self._observers, *observers],
             mode=mode,
         )
 

@@ -65,7 +65,6 @@ class Pump:
         self._count_at = 0.0
 
     def run(self) -> None:
-        self._setup.store.database.identify(self._setup.id, self._setup.lease)
         try:
             with suppress(_Stopped):
                 while not self._stop.is_set() and not self._attempt():

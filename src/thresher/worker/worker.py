@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import astuple, dataclass
 from functools import partial
@@ -120,15 +120,24 @@ class Worker:
                 chores.append(partial(self._database.watch, self._wake.set))
             ended = threading.Event()
             for chore in chores:
-                stack.callback(start_thread("chores", partial(chore, ended)).join)
+                stack.callback(self._start("chores", partial(chore, ended)).join)
             stack.callback(ended.set)
             for pump in self._pumps:
-                stack.callback(start_thread("source", pump.run).join, PUMP_GRACE)
+                stack.callback(self._start("source", pump.run).join, PUMP_GRACE)
             stack.callback(self._finish_calls)
             self._loop()
         if setup.mode.draining:
             self.counts.left = self._store.count_pending(setup.queues)
             self.counts.unread_sources = sum(pump.gave_up for pump in self._pumps)
+
+    def _start(self, name: str, job: Callable[[], None]) -> threading.Thread:
+        """On a thread whose transactions end with the lease, so a frozen worker stalls no other."""
+
+        def run() -> None:
+            self._database.identify(self.setup.id, self.setup.lease)
+            job()
+
+        return start_thread(name, run)
 
     def _loop(self) -> None:
         woken_at = time.monotonic()
