@@ -64,14 +64,17 @@ def _select(
 
 @_command("list")
 @click.option(
-    "--limit", type=click.IntRange(0), default=10, help="How many of the newest to list (10)."
+    "--limit",
+    type=click.IntRange(0, 10_000),
+    default=10,
+    help="How many of the newest to list (10).",
 )
 def list_letters(as_json: bool, limit: int, **selection: Any) -> None:
     """Count the dead letters by error, and list the newest."""
     app, filters = _select(**selection)
     database = app._store.database
     groups = browse.groups(database, filters)
-    newest = list(browse.newest(database, filters, limit)) if groups else []
+    newest = list(browse.newest(database, filters, groups, limit))
     total = sum(group.letters for group in groups)
     if as_json:
         listed = [{k: v for k, v in letter._asdict().items() if k != "number"} for letter in newest]
@@ -122,7 +125,9 @@ def _print_groups(app: App, groups: list[Group]) -> None:
 
 
 @_command("show")
-@click.option("--limit", type=click.IntRange(1), help="How many: the newest 1, or all with an ID.")
+@click.option(
+    "--limit", type=click.IntRange(1, browse.END), help="How many: the newest 1, or all with an ID."
+)
 def show(as_json: bool, limit: int | None, **selection: Any) -> None:
     """Show dead letters in full, newest first."""
     app, filters = _select(**selection)
@@ -141,7 +146,7 @@ def show(as_json: bool, limit: int | None, **selection: Any) -> None:
 
 def _letters(app: App, filters: Filters, limit: int) -> Iterator[Stored]:
     database = app._store.database
-    for summary in browse.newest(database, filters, limit):
+    for summary in browse.newest(database, filters, browse.groups(database, filters), limit):
         if letter := browse.letter(database, summary.number):
             yield letter
 

@@ -1,14 +1,17 @@
 """Dead letters as people look at them: by error, newest first, and one at a time."""
 
+import heapq
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import islice
 from typing import NamedTuple
 
 from thresher.core.messages import DeadRow
 from thresher.core.times import to_datetime
-from thresher.stores.dead import PAGE, Filters
+from thresher.stores.dead import Filters
 from thresher.stores.protocol import Database
 
+PAGE = 100
 # Above the number of any letter.
 END = 2**63 - 1
 
@@ -34,7 +37,6 @@ class Summary(NamedTuple):
     id: str
     tenant: str | None
     failed_at: datetime
-    attempts: int
     error: str
 
 
@@ -57,20 +59,29 @@ def groups(database: Database, filters: Filters) -> list[Group]:
     return [Group._make((*head, to_datetime(at), error)) for *head, at, error in found]
 
 
-def page(database: Database, filters: Filters, limit: int, before: int = END) -> list[Summary]:
-    """The newest letters whose number is below `before`."""
-    with database.read() as tx:
-        found = tx.run("newest_dead", before=before, limit=limit, **filters)
-    return [Summary._make((*head, to_datetime(at), n, error)) for *head, at, n, error in found]
+def newest(
+    database: Database, filters: Filters, among: list[Group], limit: int, before: int = END
+) -> Iterator[Summary]:
+    """The newest letters whose number is below `before`. `among` are the filters' groups.
+
+    Each group is in order in the index, so merging them reads no letter that does not match.
+    """
+    each = [_newest_of(database, filters, group, min(limit, PAGE), before) for group in among]
+    return islice(heapq.merge(*each, reverse=True), limit)
 
 
-def newest(database: Database, filters: Filters, limit: int) -> Iterator[Summary]:
-    before = END
-    while limit > 0 and (found := page(database, filters, min(limit, PAGE), before)):
-        yield from found
-        if len(found) < PAGE:
+def _newest_of(
+    database: Database, filters: Filters, group: Group, limit: int, before: int
+) -> Iterator[Summary]:
+    filters = {**filters, "handler": group.handler, "error_type": group.error_type}
+    before, limit = min(before, group.number + 1), min(limit, group.letters)
+    while True:
+        with database.read() as tx:
+            found = tx.run("newest_dead", before=before, limit=limit, **filters)
+        yield from (Summary._make((*head, to_datetime(at), error)) for *head, at, error in found)
+        if len(found) < limit or limit == group.letters:
             return
-        before, limit = found[-1].number, limit - len(found)
+        before = found[-1][0]
 
 
 def letter(database: Database, number: int) -> Stored | None:

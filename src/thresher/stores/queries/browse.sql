@@ -16,7 +16,7 @@ FROM (
 ORDER BY g.letters DESC, g.newest DESC
 
 -- name: newest_dead
-SELECT number, queue, error_type, id, tenant, failed_at, attempts, error FROM thresher_dead
+SELECT number, queue, error_type, id, tenant, failed_at, error FROM thresher_dead
 WHERE number IN SELECTED(
     SELECT number FROM thresher_dead WHERE number < :before AND MATCHES
     ORDER BY number DESC LIMIT :limit

@@ -21,7 +21,8 @@ tenant = :tenant
 error_type = :error_type
 
 -- name: dead_if_ids
-id IN TEXTS(:ids)
+-- As a subquery, or SQLite would rather walk a handler's index than look the ids up.
+number IN (SELECT number FROM thresher_dead WHERE id IN TEXTS(:ids))
 
 -- name: dead_if_since
 failed_at >= :since
