@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from thresher.cli import control, dead, migrate, publish, run, status
+from thresher.cli import control, dashboard, dead, migrate, publish, run, status
 from thresher.core.errors import ThresherError, printable
 
 
@@ -32,4 +32,5 @@ main.add_command(publish.publish)
 main.add_command(control.pause)
 main.add_command(control.resume)
 main.add_command(control.move)
+main.add_command(dashboard.dashboard)
 main.add_command(migrate.migrate)
