@@ -250,7 +250,7 @@ def test_atomic_publish_leaves_sqlite3_factories_as_they_were(sqlite_url, open_a
         {"row_factory": dict_row},
         {"cursor_factory": psycopg.ClientCursor},
         {"cursor_factory": psycopg.RawCursor},
-        {"options": "-c search_path=pg_catalog -c TimeZone=Asia/Tokyo"},
+        {"options": "-c search_path=pg_catalog -c TimeZone=Asia/Tokyo -c extra_float_digits=-3"},
         {"options": "-c default_transaction_isolation=serializable"},
     ],
     ids=["dict_row", "client_cursor", "raw_cursor", "settings", "serializable"],
