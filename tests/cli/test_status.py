@@ -3,7 +3,7 @@ import json
 import signal
 
 import thresher
-from tests.support.orders import HOSTILE, Desk, Order
+from tests.support.orders import HOSTILE, Desk, Order, Unread, report_source
 from tests.support.processes import THRESHER, eventually
 
 
@@ -87,6 +87,19 @@ def test_a_stranded_queue_is_named_and_fails_the_check(shop, cli):
 
     assert row(result, "old")[:3] == ["old", "stranded", "1"]
     assert "thresher move" in result.stdout
+
+
+def test_a_source_is_shown_once_and_fails_the_check_unless_it_is_read(shop, cli):
+    app = shop(Desk().handler("ship"), Desk().handler("bill"), sources=[Unread()])
+    assert "Source orders is stopped" in cli("status shop:app --check", code=1).stderr
+
+    report_source(app, "down", "OSError: refused")
+    shown = cli("status shop:app --check", code=1).stdout
+    assert shown.count("Source orders is down: OSError: refused") == 1
+
+    report_source(app, "reading")
+    queues = json.loads(cli("status shop:app --check --json").stdout)
+    assert queues["bill"]["sources"][0]["state"] == "reading"
 
 
 def test_mistakes_get_a_sentence(cli, monkeypatch, tmp_path):

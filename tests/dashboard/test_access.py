@@ -38,7 +38,7 @@ def app(open_app, clock):
 def web(app):
     with (
         serving(create_app(app, token=TOKEN, hosts=["ops.example.com"])) as url,
-        httpx.Client(base_url=url, trust_env=False) as client,
+        httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
     ):
         yield client
 

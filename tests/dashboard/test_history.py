@@ -12,7 +12,7 @@ def tallies(app):
     return list(history.read(app._store.database)["ship"].values())
 
 
-def test_a_worker_records_what_it_settles(make_app):
+def test_a_worker_records_what_it_settles_and_what_is_left(make_app):
     desk = Desk()
     app = make_app(desk.handler(size=10))
     desk.bad = {3: thresher.RetryLater(60)}
@@ -22,6 +22,7 @@ def test_a_worker_records_what_it_settles(make_app):
     app.drain()
 
     assert [(t.handled, t.calls, t.items) for t in tallies(app)] == [(25, 4, 26)]
+    assert tallies(app)[0].backlog >= 1
 
 
 def test_the_backlog_counts_messages_in_every_state_but_scheduled(make_app):

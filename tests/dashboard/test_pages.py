@@ -1,30 +1,31 @@
 import html
 import re
+from contextlib import ExitStack
 
 import httpx
 import pytest
 
-from tests.support.orders import Desk, Order
+from tests.support.orders import Desk, Order, Unread, report_source
 from tests.support.web import serving
 from thresher.dashboard import create_app, views
 
 
 @pytest.fixture
-def browse(request):
+def browse():
+    """Serves an app's dashboard, and gives a client that posts as its own pages do."""
+
     def start(app):
-        server = serving(create_app(app, auth=lambda _: True))
-        url = server.__enter__()
         client = httpx.Client(
-            base_url=url,
+            base_url=stack.enter_context(serving(create_app(app, auth=lambda _: True))),
             headers={"Sec-Fetch-Site": "same-origin"},
             follow_redirects=True,
             trust_env=False,
             timeout=60,
         )
-        request.addfinalizer(lambda: (client.close(), server.__exit__(None, None, None)))
-        return client
+        return stack.enter_context(client)
 
-    return start
+    with ExitStack() as stack:
+        yield start
 
 
 def test_paging_shows_every_letter_once_newest_first(make_app, browse, monkeypatch):
@@ -75,6 +76,19 @@ def test_a_stranded_queue_is_explained(open_app, sqlite_url, browse):
     open_app(sqlite_url, Desk().handler("old")).publish(Order(1))
 
     assert "thresher move APP old NEW" in browse(open_app(sqlite_url)).get("/").text
+
+
+def test_a_source_that_is_down_is_explained(make_app, browse, monkeypatch):
+    monkeypatch.setattr(views, "REST", 0)
+    app = make_app(Desk().handler(), sources=[Unread()])
+    web = browse(app)
+    assert 'class="pill stopped"' in web.get("/").text
+
+    report_source(app, "down", "OSError: <refused>")
+
+    text = web.get("/").text
+    assert "Source orders is down" in text
+    assert "OSError: &lt;refused&gt;" in text
 
 
 def test_a_store_that_is_away_is_explained(open_app, tmp_path, browse):

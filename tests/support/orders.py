@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import thresher
 from thresher.core.policy.pacing import Mode
+from thresher.core.sources import Source
+from thresher.stores import sources
 
 HOSTILE = "<script>alert(1)</script> [bold]x[/nope] :smile: \x1b[2J\x9b31m\u202e\r{{7*7}}"
 
@@ -49,6 +51,20 @@ class Desk:
         self.error = error
         app.publish_many(map(Order, range(1_000, 1_200)), **options)
         app.drain()
+
+
+def report_source(app, state, error=None):
+    """Tell the store how the source `orders` is doing, as a live worker would."""
+    app._store.renew("reader", list(app.handlers), 30)
+    sources.report(app._store.database, "orders", "reader", state, error, alone=False)
+
+
+class Unread(Source):
+    def __init__(self):
+        super().__init__("orders", Order)
+
+    def open(self, lease, alone):
+        raise ConnectionError
 
 
 def lease(app, name="ship"):

@@ -179,7 +179,7 @@ def _print_letter(letter: Stored) -> None:
     for name, value in [
         ("Id", row.id),
         ("Handler", row.queue),
-        ("Class", row.kind.removeprefix("*")),
+        ("Class", letter.class_name),
         ("Tenant", row.tenant),
         ("Sent", stamp(to_datetime(row.sent_at))),
         ("Failed", f"{stamp(to_datetime(row.failed_at))}, after {counted(row.attempts, 'call')}"),
@@ -213,11 +213,11 @@ def replay(as_json: bool, force: bool, dry_run: bool, **selection: Any) -> None:
             update(completed=replayed)
     sentence = f"{'Would replay' if dry_run else 'Replayed'} {counted(replayed, 'dead letter')}."
     if skipped := total - replayed:
-        why = "A key function of the handler raised."
+        why = "A source or a key function still refuses them."
         if not force:
             why = (
-                "They were redacted, their key has a newer value, or a key function raised. "
-                "--force replays the first two kinds."
+                "They were redacted, their key has a newer value, or a source or a key function "
+                "still refuses them. --force replays the first two kinds."
             )
         sentence += f" Skipped {skipped:,}. {why}"
     report(as_json, sentence, replayed=replayed, skipped=skipped, dry_run=dry_run)

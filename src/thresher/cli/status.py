@@ -20,13 +20,18 @@ from thresher.core.display import counted, due, span, stamp
 from thresher.core.errors import StoreError, printable
 from thresher.core.times import to_datetime
 from thresher.stores.pausing import is_unattended
+from thresher.stores.sources import SourceStatus
 from thresher.stores.status import QueueStatus
 
 WATCH_INTERVAL = 1.0
 SCOPES_SHOWN = 5
 
 _COUNTS = ("Waiting", "Running", "Retrying", "Scheduled", "Dead")
-_STYLES = {"ok": "green", "paused": "yellow", "down": "bold red", "stranded": "bold red"}
+_STYLES = {
+    "ok": "green",
+    **dict.fromkeys(["paused", "full", "stopped"], "yellow"),
+    **dict.fromkeys(["down", "stranded"], "bold red"),
+}
 
 
 @click.command()
@@ -57,6 +62,7 @@ def status(spec: str, watch: bool, check: bool, max_age: float | None, as_json: 
         console().print(_view(app, queues))
     if check:
         faults = [fault for item in queues.items() for fault in _faults(*item, max_age)]
+        faults += [_describe(s) for s in _sources(queues) if s.state in ("down", "stopped")]
         for fault in faults:
             click.echo(f"Unhealthy: {printable(fault, 1_000)}", err=True)
         sys.exit(1 if faults else 0)
@@ -74,6 +80,14 @@ def _faults(name: str, queue: QueueStatus, max_age: float | None) -> Iterator[st
         yield f"{name} has messages and no live worker."
     if max_age is not None and (queue.oldest_age or 0) > max_age:
         yield f"{name} has a message that has waited {span(queue.oldest_age or 0)}."
+
+
+def _sources(queues: Mapping[str, QueueStatus]) -> list[SourceStatus]:
+    return list(dict.fromkeys(source for queue in queues.values() for source in queue.sources))
+
+
+def _describe(source: SourceStatus) -> str:
+    return f"Source {source.name} is {source.state}{f': {source.error}' if source.error else '.'}"
 
 
 def _watch(app: App, as_json: bool) -> None:
@@ -108,6 +122,7 @@ def _views(app: App, as_json: bool) -> Iterator[RenderableType]:
 def _view(app: App, queues: Mapping[str, QueueStatus]) -> Group:
     now = to_datetime(app._store.now())
     notes = [note for name, queue in queues.items() for note in _notes(name, queue, now)]
+    notes += [cell(_describe(s), _STYLES.get(s.state, "")) for s in _sources(queues)]
     workers = {worker.id: worker for queue in queues.values() for worker in queue.workers}
     seen = [
         cell(

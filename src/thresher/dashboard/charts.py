@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from thresher.stores.history import SLOT, Tally, slot_at
@@ -46,19 +47,14 @@ def charts(tallies: Mapping[int, Tally], backlog: int, now: float, window: int) 
         return _plot(title, summary, series, now - window, now)
 
     handled, dead = ([(at, n / (step * SLOT)) for at, n in total(f)] for f in ("handled", "dead"))
-    sizes: list[Run] = [[]]
-    for (at, items), (_, calls) in zip(total("items"), total("calls"), strict=True):
-        if calls:
-            sizes[-1].append((at, items / calls))
-        elif sizes[-1]:
-            sizes.append([])
-    sizes = [run for run in sizes if run]
+    calls = dict(total("calls"))
+    sizes = _above_zero([(at, n / max(calls[at], 1)) for at, n in total("items")])
     return [
         chart(
             "Throughput",
             f"{compact(handled[-1][1])} / s",
             handled=[handled],
-            dead=[dead] if any(rate for _, rate in dead) else [],
+            dead=_above_zero(dead),
         ),
         chart("Backlog", f"{backlog:,}", backlog=_backlog(tallies, backlog, now - window, now)),
         chart("Batch size", compact(sizes[-1][-1][1]) if sizes else "no calls", size=sizes),
@@ -72,6 +68,10 @@ def compact(value: float) -> str:
         if value >= unit:
             return f"{value / unit:g}{suffix}"
     return f"{round(value, 2):g}"
+
+
+def _above_zero(points: Run) -> list[Run]:
+    return [list(run) for drawn, run in groupby(points, lambda point: point[1] > 0) if drawn]
 
 
 def _backlog(tallies: Mapping[int, Tally], latest: int, start: float, now: float) -> list[Run]:

@@ -69,6 +69,7 @@ class Views:
             unattended=[name for name in drawn if pausing.is_unattended(queues[name])],
             minutes=minutes,
             windows=MINUTES,
+            sources={s.name: s for queue in queues.values() for s in queue.sources}.values(),
             workers={w.id: w for queue in queues.values() for w in queue.workers}.values(),
         )
 
@@ -107,6 +108,7 @@ class Views:
             "letter",
             number=_number(query, "number"),
             row=letter.row,
+            class_name=letter.class_name,
             obstacle=letter.obstacle,
             headers=decode_headers(letter.row.headers),
         )

@@ -6,6 +6,7 @@ from datetime import datetime
 from itertools import islice
 from typing import NamedTuple
 
+from thresher.core.intake import RAW
 from thresher.core.messages import DeadRow
 from thresher.core.times import to_datetime
 from thresher.stores.dead import Filters
@@ -43,6 +44,11 @@ class Summary(NamedTuple):
 class Stored(NamedTuple):
     row: DeadRow
     superseded: bool  # a newer value of its coalescing key has been handled
+
+    @property
+    def class_name(self) -> str | None:
+        """None for a broker's record that never became a message."""
+        return None if self.row.kind.startswith(RAW) else self.row.kind.removeprefix("*")
 
     @property
     def obstacle(self) -> str | None:

@@ -16,7 +16,7 @@ TRIM_INTERVAL = 300
 
 
 class History(Observer):
-    def __init__(self, queues: Iterable[str] = ()) -> None:
+    def __init__(self, queues: Iterable[str]) -> None:
         self._lock = threading.Lock()
         self._tallies: dict[str, Tally] = defaultdict(Tally)
         self._count_at = dict.fromkeys(queues, -math.inf)
