@@ -6,6 +6,7 @@ from thresher.core.errors import ConfigError, MessageError, StoreError, Thresher
 from thresher.core.handlers import Handler, batch, handler
 from thresher.core.messages import DeadLetter, Envelope, Item
 from thresher.core.rules import On, Poison, Probe, RetryLater, Rule
+from thresher.stores.sources import SourceStatus
 from thresher.stores.status import QueueStatus
 from thresher.worker.worker import Drained
 
@@ -26,6 +27,7 @@ __all__ = [
     "QueueStatus",
     "RetryLater",
     "Rule",
+    "SourceStatus",
     "StoreError",
     "ThresherError",
     "batch",

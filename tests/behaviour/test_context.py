@@ -107,14 +107,14 @@ def test_under_order_by_a_retry_takes_the_keys_later_items_with_it(make_app, clo
 
 @pytest.mark.parametrize("delay", [None, 0])
 def test_an_item_that_is_always_retried_ends_a_drain_and_dies_in_the_end(make_app, delay):
-    @thresher.handler(give_up_after=20)
+    @thresher.handler(give_up_after=2)
     def work(job: Job, outcome: Outcome):
         outcome.retry(job, delay)
 
     app = make_app(work)
     app.publish(Job(0))
     assert app.drain() == thresher.Drained(left=1)
-    Stepper(app).run(40)
+    Stepper(app).run(10)
     assert dead(app) == [0]
 
 

@@ -28,7 +28,12 @@ def test_a_letter_tells_all_about_its_message(make_app, clock):
     clock.advance(5)
     app.drain()
     [letter] = app.dead_letters.find()
-    assert (letter.id, letter.handler, letter.tenant, letter.headers) == ("x", "work", "a", {"h": "v"})
+    assert (letter.id, letter.handler, letter.tenant, letter.headers) == (
+        "x",
+        "work",
+        "a",
+        {"h": "v"},
+    )
     assert (letter.message, letter.body) == (Job(0, bad=True), b'{"n":0,"key":null,"bad":true}')
     assert (letter.error_type, letter.error, letter.attempts) == ("ValueError", "a bad job", 1)
     assert "in refuse_bad" in letter.traceback
@@ -45,7 +50,12 @@ def test_filters_combine(make_app, clock):
     app.publish(Job(4, bad=True), tenant="b")
     app.drain()
     count = app.dead_letters.count
-    assert [count(), count(handler="work"), count(handler="gone"), count(tenant="b")] == [5, 5, 0, 1]
+    assert [count(), count(handler="work"), count(handler="gone"), count(tenant="b")] == [
+        5,
+        5,
+        0,
+        1,
+    ]
     assert [count(error_type="KeyError"), count(error_type=ValueError, tenant="a")] == [2, 2]
     assert [count(ids=["0", "3", "9"]), count(ids=[]), count(since=middle)] == [2, 0, 1]
     assert app.dead_letters.discard(ids=[]) == 0

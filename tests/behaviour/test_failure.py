@@ -110,7 +110,8 @@ def test_poison_kills_a_coalesced_keys_members_and_the_rest_run_again(make_app):
 
 
 @pytest.mark.parametrize(
-    ("named", "hint"), [(lambda job: [dataclasses.replace(job)], "identity"), (lambda _: [], "no item")]
+    ("named", "hint"),
+    [(lambda job: [dataclasses.replace(job)], "identity"), (lambda _: [], "no item")],
 )
 def test_poison_that_names_something_else_is_an_ordinary_failure(make_app, named, hint):
     def act(items):
@@ -140,7 +141,10 @@ def test_a_retry_rule_takes_the_place_of_attempts(make_app, clock):
 
 
 def test_the_handlers_rules_come_first_and_when_narrows_them(make_app):
-    rules = [On(KeyError, when=lambda e: e.args == ("gone",)).discard(), On(OSError, when=lambda e: 1 / 0).discard()]
+    rules = [
+        On(KeyError, when=lambda e: e.args == ("gone",)).discard(),
+        On(OSError, when=lambda e: 1 / 0).discard(),
+    ]
     spy = Spy(raising(KeyError("gone"), KeyError("other"), OSError()), size=2, rules=rules)
     app = make_app(spy.handler, rules=[On(Exception).dead_letter()])
     app.publish_many(jobs(8))

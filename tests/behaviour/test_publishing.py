@@ -23,14 +23,11 @@ def other(items: list[Other]):
 def test_a_repeated_id_is_ignored_while_pending_and_for_an_hour_after(make_app, clock):
     spy = Spy()
     app = make_app(spy.handler)
-    for n, wait in enumerate([7200, 3599, 2]):
+    assert app.publish(Job(0), id="x") == "x"
+    for n, wait in enumerate([7200, 3599, 2], start=1):
+        clock.advance(wait)
         assert app.publish(Job(n), id="x") == "x"
-        clock.advance(wait if n == 0 else 0)
-        app.publish(Job(-1), id="x")
         app.drain()
-        clock.advance(0 if n == 0 else wait)
-    app.publish(Job(3), id="x")
-    app.drain()
     assert spy.handled == [0, 3]
 
 
@@ -67,7 +64,7 @@ def test_publish_many_takes_functions_and_drops_repeats_within_itself(make_app):
 
 def test_publish_many_stores_all_or_none(make_app):
     app = make_app(Spy().handler)
-    with pytest.raises(ConfigError, match="No handler takes a .*Other"):
+    with pytest.raises(ConfigError, match=r"No handler takes a .*Other"):
         app.publish_many([*jobs(5000), Other(0)])
     assert app.publish_many([]) == []
     assert app.status()["work"].pending == 0

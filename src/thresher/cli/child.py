@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -87,7 +88,7 @@ class _Child(Observer):
     def on_signal(self, number: int, frame: object) -> None:
         self._signalled = True
         if self._session:
-            start_thread("stop", self._session.stop)  # a signal handler must take no lock
+            start_thread("stop", partial(_stop, self._session))  # a handler must take no lock
         elif not self._lease:  # still importing, with nothing to finish
             os._exit(0)
 
@@ -117,6 +118,12 @@ class _Child(Observer):
             self.send(Pulse(worker.counts, hung, self._finished))
         if hung:
             self._session.stop()
+
+
+def _stop(session: Session) -> None:
+    session.stop()
+    if calls := len(session.worker.calls()):
+        logging.getLogger("thresher").info("Finishing %d running call(s).", calls)
 
 
 class _Forward(logging.Handler):

@@ -48,6 +48,8 @@ def run(spec: str, processes: int, drain: bool, give_up: bool, log_level: str) -
         )
         if supervisor.signalled:
             sys.exit(128 + supervisor.signalled)
+        if totals.unread_sources:
+            raise click.ClickException("A broker was away, so its source was not read to its end.")
 
 
 class _Terminal(Display):

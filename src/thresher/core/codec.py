@@ -47,7 +47,7 @@ class Codec:
         try:
             body = self._encode(message)
             if len(body) > 2 * MAX_DEPTH:
-                self._check_limits(body)
+                self.check_limits(body)
             copy = self.decode(body)
             difference = None if copy == message else _difference(message, copy, self.name)
         except MessageError:
@@ -66,7 +66,7 @@ class Codec:
             )
         return body
 
-    def _check_limits(self, body: bytes) -> None:
+    def check_limits(self, body: bytes) -> None:
         if len(body) > MAX_BODY:
             raise MessageError(
                 f"This {self.name} is too large: {len(body):,} bytes, over the limit of "

@@ -14,7 +14,7 @@ from thresher.core.handlers import AnyHandler
 from thresher.core.keys import encode_scope
 from thresher.core.letters import describe
 from thresher.core.messages import DeadRow, Draft
-from thresher.core.routing import Router, _tenant_scope, locate
+from thresher.core.routing import Router, locate, tenant_scope
 from thresher.core.sources import Record, Source
 
 # The `kind` of a letter whose body is as the broker gave it. The source's name and the record's
@@ -62,14 +62,14 @@ class Intake:
                 if record.headers:
                     if source.tenant_header:
                         tenant = _tenant(record.headers, source.tenant_header)
-                        scope = _tenant_scope(tenant)
+                        scope = tenant_scope(tenant)
                     headers = encode_headers(_as_text(record.headers))
                 message = source.message(record)
                 codec, targets = routes.get(type(message)) or self._refuse(message)
                 if not source.plain or record.fault:
                     body = codec.encode(message)
                 elif len(body) > 2 * MAX_DEPTH:
-                    codec._check_limits(body)
+                    codec.check_limits(body)
             except (Exception, SystemExit) as error:
                 for name in self.handlers:
                     draft = Draft(name, scope, message_id, "", body, token=token)

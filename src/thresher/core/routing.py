@@ -77,7 +77,7 @@ class Router:
         added = self.add_headers() if self.add_headers else None
         varies = callable(tenant) or callable(headers)
         owner = None if callable(tenant) else tenant
-        scope = _tenant_scope(owner)
+        scope = tenant_scope(owner)
         encoded = None if callable(headers) else _encode_headers(headers, added)
         prefix = secrets.token_hex(12)
         chunk: list[Draft] = []
@@ -88,7 +88,7 @@ class Router:
             if varies:
                 if callable(tenant):
                     owner = tenant(message)
-                    scope = _tenant_scope(owner)
+                    scope = tenant_scope(owner)
                 if callable(headers):
                     encoded = _encode_headers(headers(message), added)
             given = None if id is None else id(message) if callable(id) else id
@@ -160,7 +160,7 @@ def _check_text(text: str, name: str, limit: int) -> str:
     return text if type(text) is str else "".join(("", text))
 
 
-def _tenant_scope(tenant: str | None) -> str:
+def tenant_scope(tenant: str | None) -> str:
     return "" if tenant is None else _cached_scope(_check_text(tenant, "tenant", MAX_TENANT))
 
 

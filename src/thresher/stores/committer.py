@@ -33,35 +33,38 @@ class Committer:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._open = _Group()
-        self._joining = threading.Lock()
-        self._writing = threading.Lock()
+        self._turn = threading.Condition()
+        self._writing = False
         self._loops: WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiting] = WeakKeyDictionary()
 
     def publish(self, drafts: list[Draft]) -> None:
-        with self._joining:
+        with self._turn:
             if self._open.size > CHUNK_BYTES:
                 self._open = _Group()
             group = self._open
             group.drafts += drafts
             group.size += len(drafts[0].body) * len(drafts)
-        with self._writing:
-            if not group.done:
-                self._write(group)
-                return
-        if group.error:
+            # Not a lock: those whose group is done would queue for it behind later groups.
+            self._turn.wait_for(lambda: group.done or not self._writing)
+            if mine := not group.done:
+                self._writing = True
+                if self._open is group:
+                    self._open = _Group()
+        if mine:
+            self._write(group)
+        elif group.error:
             raise StoreError(str(group.error) or "The commit was interrupted.") from group.error
 
     def _write(self, group: _Group) -> None:
-        with self._joining:
-            if self._open is group:
-                self._open = _Group()
         try:
             self._store.publish([group.drafts])
         except BaseException as error:
             group.error = error
             raise
         finally:
-            group.done = True
+            with self._turn:
+                group.done, self._writing = True, False
+                self._turn.notify_all()
 
     async def publish_async(self, drafts: list[Draft]) -> None:
         loop = asyncio.get_running_loop()

@@ -1,6 +1,5 @@
 """One lease, from its rows to its settlement. All of it runs on one of the handler's threads."""
 
-import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain
@@ -12,8 +11,8 @@ from thresher.core.batching import Contents, count_within_weight, keeps_key_orde
 from thresher.core.context import BatchContext, Items, Outcome
 from thresher.core.errors import ThresherError, error_text, printable
 from thresher.core.handlers import AnyHandler
-from thresher.core.letters import apply_hook, dead_rows
-from thresher.core.messages import DeadRow, Draft
+from thresher.core.letters import dead_rows
+from thresher.core.messages import Draft
 from thresher.core.policy.state import Death, Kind, Lease, Members, Verdict
 from thresher.core.policy.verdicts import Judge
 from thresher.core.rules import Poison, RetryLater
@@ -21,9 +20,8 @@ from thresher.core.signatures import Need
 from thresher.stores import settle
 from thresher.stores.settle import Change, LeaseLost, Settlement
 from thresher.worker import invoke
+from thresher.worker.hook import through_hook
 from thresher.worker.setup import Report, Setup
-
-log = logging.getLogger("thresher")
 
 # How long a batch waits when the store has failed under its handler.
 STORE_FAULT_PAUSE = 1.0
@@ -188,28 +186,14 @@ class Call:
         return [seq for position in positions for seq in self._members[position]]
 
     def _decide(self, verdict: Verdict, follow_ups: list[Draft] | None = None) -> None:
-        letters = [self._through_hook(row) for row in dead_rows(self.lease, verdict, self._now())]
+        rows = dead_rows(self.lease, verdict, self._now()) if verdict.dead else []
+        letters = [through_hook(self._setup, self.handler, row) for row in rows]
         error = None
         if verdict.error is not None:
             error = type(verdict.error).__name__
             if not self._setup.hook:  # with a hook, only dead letters hold an error's text
                 error = printable(f"{error}: {error_text(verdict.error)}".removesuffix(": "))
         self._settlement = Settlement(verdict, letters, follow_ups or [], error)
-
-    def _through_hook(self, row: DeadRow) -> DeadRow:
-        hook, loop = self._setup.hook, self._setup.loop
-        if hook is None:
-            return row
-        row, failure = apply_hook(
-            lambda letter: invoke.resolve(hook(letter), loop), row, self.handler
-        )
-        if failure:
-            log.error(
-                "%s: on_dead_letter raised %s. The letter is stored without its error text.",
-                self.handler.name,
-                type(failure).__name__,
-            )
-        return row
 
     def _judge(self) -> Judge:
         setup = self._setup

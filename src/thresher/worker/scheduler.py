@@ -23,6 +23,7 @@ class _Queue:
     leads: deque[str] = field(default_factory=deque)  # scopes that probably have a call due
     served: str = ""  # the scope that last had its turn
     paged: bool = False  # its scopes take more than one page
+    more: bool = False  # other scopes are due too, and come after the leads
     surveyed_at: float = -math.inf
     survey_cost: float = 0
     resting: dict[str, float] = field(default_factory=dict)  # scopes not worth a look until then
@@ -82,7 +83,8 @@ class Scheduler:
                 return None
             queue.served = queue.leads.popleft()
             if claim.lease:
-                queue.leads.append(scope)
+                if not queue.more:
+                    queue.leads.append(scope)
                 call = self.running[claim.lease.id] = Call(setup, handler, claim.lease)
                 self.busy[handler.name] += 1
                 if claim.lease.batch.solo and claim.lease.kind is not Kind.RECOVER:
@@ -146,6 +148,7 @@ class Scheduler:
                 if not rationed:
                     break
                 due = sorted(due, key=pacing.scouting_order)[:SURVEY_PAGE]
+        queue.more = len(due) >= 2 * SURVEY_PAGE
         if rationed:
             due.sort(key=pacing.scouting_order)
         else:

@@ -135,10 +135,8 @@ class Supervisor:
             if self._impatient:
                 child.process.kill()
             elif self._stopping and not child.replaced:
-                log.info(
-                    "Stopping worker %s once its calls end. Signal again to kill it.",
-                    child.process.pid,
-                )
+                if self.signalled:
+                    log.info("Stopping worker %s. Signal again to kill it.", child.process.pid)
                 child.replaced = True
                 child.process.terminate()
             elif self._is_frozen(child):

@@ -5,11 +5,11 @@ A long run of failures is an outage or a run of bad messages. Counting from the 
 1. The first 30 or so calls are free: batches, retries, probes and suspects take turns.
 2. Then only scouts run: single items, the newest and others at random. One that passes shows that
    the handler works, and the count starts again.
-3. After 10 scouts the scope is down. Calls back off to one in 15 s, but 3 more are kept for new
+3. After 10 scouts the scope is down. Calls back off to one in 15 s, but 2 more are kept for new
    messages.
 
-A handler keeps the same count over all its scopes, with 3 further calls kept for scopes that have
-not been scouted. With the paced calls, that is under 60 in an outage's first minute.
+A handler keeps the same count over all its scopes, with 5 further calls kept for scopes that have
+hardly been tried. With the paced calls, that is under 60 in an outage's first minute.
 """
 
 from random import Random
@@ -25,8 +25,9 @@ from thresher.core.rules import Method
 
 FREE_CALLS = 30
 SCOUTS = 10
-SCOUTS_FOR_NEW_MESSAGES = 13
-SCOUTS_FOR_OTHER_SCOPES = 16
+SCOUTS_FOR_NEW_MESSAGES = 12
+SCOUTS_FOR_UNSCOUTED_SCOPES = 14
+SCOUTS_FOR_UNFAILED_SCOPES = 17
 MANY_SCOPES = 4
 # Each pass moves `flakiness` this far, so it remembers about the last 50.
 FLAKE_WEIGHT = 0.02
@@ -61,7 +62,7 @@ class Mode(NamedTuple):
 class Move(NamedTuple):
     at: float
     kind: Kind
-    charged: bool = False  # it counts as a scout
+    charged: bool = False  # it uses one of the scouts
     paced: bool = False  # it uses the one call that the timer allows
 
 
@@ -121,13 +122,15 @@ def _limited_moves(
     timers = []
     if health.failures >= _free_calls(handler) and health.scouts >= allowed:
         timers.append(health.next_try)
-    if shared and queue.scouts >= (SCOUTS_FOR_OTHER_SCOPES if health.scouts < 2 else allowed):
+    if _tries(health) < 2:
+        allowed = SCOUTS_FOR_UNSCOUTED_SCOPES
+    untroubled = not (health.failures or _tries(health))
+    if shared and queue.scouts >= (SCOUTS_FOR_UNFAILED_SCOPES if untroubled else allowed):
         timers.append(queue.next_try)
     kind, at = Kind.SCOUT, 0 if scope.oldest is not None else scope.resume_at or 0
-    untroubled = not (health.failures or health.scouts) and len(queue.failing) < MANY_SCOPES
-    if untroubled and scope.oldest is not None:  # a few other tenants' trouble is not its own
-        kind, at = Kind.FRESH, ripe_at(scope, handler, mode, now)
-    return [Move(max([at, *timers]), kind, charged=True, paced=bool(timers))]
+    if untroubled and len(queue.failing) < MANY_SCOPES and scope.oldest is not None:
+        kind, at = Kind.FRESH, ripe_at(scope, handler, mode, now)  # others' trouble is not its own
+    return [Move(max([at, *timers]), kind, charged=not timers, paced=bool(timers))]
 
 
 def ripe_at(scope: Scope, handler: AnyHandler, mode: Mode, now: float) -> float:
@@ -149,7 +152,7 @@ def scouting_order(scope: Scope) -> tuple[float, float]:
 
 def scouts_newest(scope: Scope, move: Move) -> bool:
     """Whether this scout takes the newest message, or one at random."""
-    return scope.health.scouts % 2 == 0 or (_has_new_message(scope) and not move.paced)
+    return _tries(scope.health) % 2 == 0 or (_has_new_message(scope) and not move.paced)
 
 
 def split_scout(batch: Batch, keys: dict[int, str], newest: bool, random: Random) -> Split:
@@ -177,8 +180,8 @@ def began(scope: Scope, queue: Health, move: Move, now: float) -> tuple[Health, 
     if move.charged:
         health = replace(health, scouts=health.scouts + 1)
         queue = replace(queue, scouts=queue.scouts + 1)
-        if scouts_newest(scope, move):
-            health = replace(health, newest_tried=max(health.newest_tried, scope.newest or 0))
+    if move.kind is Kind.SCOUT and scouts_newest(scope, move):
+        health = replace(health, newest_tried=max(health.newest_tried, scope.newest or 0))
     if move.paced and move.kind is not Kind.OVERDUE:
         health, queue = _pace(health, now), _pace(queue, now)
     return health, queue
@@ -226,7 +229,7 @@ def ended(
     if lease.kind is not Kind.RECHECK:
         health = _failed(health, lease, now, True)
     # With few scopes, the handler's count of scouts is what runs out.
-    spent = lease.kind is Kind.SCOUT and queue.scouts >= SCOUTS and health.scouts >= 2
+    spent = lease.kind is Kind.SCOUT and queue.scouts >= SCOUTS and _tries(health) >= 2
     return replace(health, down=health.down or spent), queue
 
 
@@ -267,6 +270,10 @@ def _is_limited(scope: Scope, queue: Health, handler: AnyHandler, mode: Mode) ->
 
 def _queue_is_limited(scope: Scope, queue: Health, handler: AnyHandler) -> bool:
     return queue.failures >= _free_calls(handler) and queue.failing != [scope.name]
+
+
+def _tries(health: Health) -> int:
+    return health.scouts + health.paced
 
 
 def _has_new_message(scope: Scope) -> bool:

@@ -115,7 +115,7 @@ CREATE TABLE thresher_dead (
     body bytea NOT NULL
 );
 
-CREATE INDEX dead_errors ON thresher_dead (queue, error_type, number);
+CREATE INDEX dead_errors ON thresher_dead (queue, error_type, number) INCLUDE (failed_at, tenant);
 CREATE INDEX dead_ids ON thresher_dead (id);
 CREATE INDEX dead_keys ON thresher_dead (queue, scope, key)
     WHERE key IS NOT NULL AND superseded = 0;
@@ -139,5 +139,17 @@ CREATE TABLE thresher_sources (
     seen_at double precision NOT NULL,
     PRIMARY KEY (name, worker)
 );
+
+CREATE TABLE thresher_receipts (
+    source text NOT NULL,
+    log text NOT NULL,
+    low bigint NOT NULL,
+    high bigint NOT NULL,
+    stored_at double precision NOT NULL,
+    identities bytea NOT NULL
+);
+
+CREATE INDEX receipts_range ON thresher_receipts (source, log, high, low);
+CREATE INDEX receipts_age ON thresher_receipts (stored_at);
 
 INSERT INTO thresher_meta VALUES (1);

@@ -113,7 +113,8 @@ CREATE TABLE thresher_dead (
     body BLOB NOT NULL
 );
 
-CREATE INDEX thresher_dead_errors ON thresher_dead (queue, error_type);
+CREATE INDEX thresher_dead_errors ON thresher_dead (queue, error_type, number, failed_at, tenant);
+CREATE INDEX thresher_dead_queues ON thresher_dead (queue);
 CREATE INDEX thresher_dead_ids ON thresher_dead (id);
 CREATE INDEX thresher_dead_keys ON thresher_dead (queue, scope, key)
     WHERE key IS NOT NULL AND superseded = 0;
@@ -137,5 +138,17 @@ CREATE TABLE thresher_sources (
     seen_at REAL NOT NULL,
     PRIMARY KEY (name, worker)
 ) WITHOUT ROWID;
+
+CREATE TABLE thresher_receipts (
+    source TEXT NOT NULL,
+    log TEXT NOT NULL,
+    low INTEGER NOT NULL,
+    high INTEGER NOT NULL,
+    stored_at REAL NOT NULL,
+    identities BLOB NOT NULL
+);
+
+CREATE INDEX thresher_receipts_range ON thresher_receipts (source, log, high, low);
+CREATE INDEX thresher_receipts_age ON thresher_receipts (stored_at);
 
 INSERT INTO thresher_meta VALUES (1, 0);

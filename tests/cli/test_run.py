@@ -1,0 +1,98 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import THRESHER, eventually
+
+MODULE = """
+    import os
+    from dataclasses import dataclass
+    import thresher
+
+    if os.path.exists("broken"):
+        raise RuntimeError("bad deploy")
+
+    @dataclass
+    class Job:
+        n: int
+
+    @thresher.batch(size=10)
+    def work(items: list[Job]):
+        if Job(-1) in items:
+            raise ValueError("negative")
+
+    app = thresher.App([work], store="sqlite:///jobs.db")
+"""
+
+
+def publish(project, numbers):
+    project.write("jobs.py", MODULE)
+    script = f"from jobs import *; app.publish_many(map(Job, {numbers}))"
+    assert project.run(sys.executable, "-c", script).returncode == 0
+
+
+def test_a_drain_says_what_it_serves_and_what_it_did(project):
+    publish(project, "range(-1, 30)")
+    result = project.thresher("run", "jobs:app", "--drain", "--give-up", "--processes", "2")
+    assert (result.returncode, result.stdout) == (0, "30 handled, 1 dead, 0 discarded, 0 left\n")
+    assert f"Serving work from sqlite:///{project.path}/jobs.db with 2 processes." in result.stderr
+    assert "ValueError: negative" in result.stderr
+    assert "Draining" not in result.stderr
+
+
+def test_a_drain_in_a_terminal_shows_a_progress_bar_and_the_log(project):
+    publish(project, "range(-1, 300)")
+    ours, theirs = pty.openpty()
+    env = {**project.env, "TERM": "xterm", "COLUMNS": "200"}
+    command = [*THRESHER, "run", "jobs:app", "--drain"]
+    with subprocess.Popen(command, cwd=project.path, env=env, stdout=theirs, stderr=theirs):
+        os.close(theirs)
+        screen = b""
+        while b"0 left" not in screen:
+            screen += os.read(ours, 65536)
+    os.close(ours)
+    assert all(text in screen for text in (b"Draining", b"301/301", b"ValueError: negative"))
+
+
+@pytest.mark.parametrize(
+    ("source", "spec", "cause"),
+    [
+        ("", "nowhere:app", "There is no module nowhere"),
+        ("", "jobs.py", "module:name"),
+        ("import missing", "jobs:app", "No module named 'missing' (jobs.py, line 1)"),
+        ("\n1 / 0", "jobs:app", "ZeroDivisionError: division by zero (jobs.py, line 2)"),
+        ("def f(:", "jobs:app", "SyntaxError"),
+        ("import thresher\nqueue = thresher.App([])", "jobs:app", "Did you mean jobs:queue?"),
+        ("import thresher\napp = thresher.App([])", "jobs:app", "THRESHER_STORE"),
+        ("import thresher\napp = thresher.App([], 'sqlite:///jobs.py')", "jobs", "not a database"),
+        ("import os; os._exit(3)", "jobs:app", "exited with code 3"),
+    ],
+)
+def test_a_worker_that_cannot_start_gives_one_short_error(project, source, spec, cause):
+    project.write("jobs.py", source)
+    result = project.thresher("run", spec, "--processes", "2")
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert cause in line
+
+
+def test_the_supervisor_backs_off_from_a_replacement_that_cannot_start(project, open_app):
+    publish(project, "[]")
+    app = open_app(f"sqlite:///{project.path}/jobs.db")
+    project.start(*THRESHER, "run", "jobs:app")
+
+    def workers():
+        with app._store.database.read() as tx:
+            return [pid for _, _, pid, *_ in tx.run("workers")]
+
+    eventually(lambda: project.lines("log"))
+    [first] = workers()
+    project.write("broken", "")
+    os.kill(first, 9)
+    eventually(lambda: any("another in 2 s" in line for line in project.lines("log")))
+    assert "bad deploy" in project.lines("log")[-1]
+    (project.path / "broken").unlink()
+    assert eventually(workers) != [first]

@@ -1,0 +1,90 @@
+import asyncio
+import threading
+
+import pytest
+
+import thresher
+from tests.support.messages import Job, Spy, jobs
+from tests.support.processes import eventually
+from tests.support.stepper import Stepper
+from thresher.stores.settle import LeaseLost
+
+
+def test_fenced_the_loser_of_a_lease_can_settle_nothing(make_app, clock):
+    calls = []
+
+    @thresher.batch(max_wait=0)
+    def work(items: list[Job], outcome: thresher.Outcome):
+        calls.append(items)
+        outcome.dead_letter(items[0], "no")
+        outcome.publish(Job(9), delay=1000)
+
+    app = make_app(work)
+    app.publish_many(jobs(2))
+    loser, winner = Stepper(app), Stepper(app)
+    stale = loser.claim()
+    clock.advance(31)
+    winner.heartbeat.beat()
+    winner.finish(winner.claim())  # judges the lost call
+    running = winner.claim()
+    before = app.status()
+    with pytest.raises(LeaseLost):
+        loser.finish(stale)
+    assert app.status() == before
+    winner.finish(running)
+    status = app.status()["work"]
+    assert (len(calls), status.dead, status.pending) == (2, 1, 1)
+
+
+def test_fenced_a_lease_that_ran_out_holds_until_another_worker_takes_it(make_app, clock):
+    app = make_app(Spy(max_wait=0).handler)
+    app.publish(Job(0))
+    slow = Stepper(app)
+    call = slow.claim()
+    clock.advance(31)
+    Stepper(app).heartbeat.beat()
+    assert slow.finish(call).settlement.verdict.handled
+
+
+def test_fenced_nobody_is_reaped_for_a_stall_that_all_have_shared(make_app, clock):
+    app = make_app(Spy(max_wait=0).handler)
+    app.publish(Job(0))
+    busy, idle = Stepper(app), Stepper(app)
+    busy.heartbeat.beat()
+    idle.heartbeat.beat()
+    busy.claim()
+    clock.advance(300)
+    idle.heartbeat.beat()
+    assert idle.claim() is None
+
+
+def test_fenced_a_call_that_blocks_the_loop_for_three_leases_runs_once(open_app, shared_url):
+    lease, calls, release = 1.0, [], threading.Event()
+
+    @thresher.batch(max_wait=0, name="work")
+    async def blocking(items: list[Job]):
+        calls.append(items)
+        release.wait()
+
+    busy = open_app(shared_url, blocking, lease=lease)
+    busy.publish(Job(0))
+    draining = threading.Thread(target=busy.drain)
+    draining.start()
+    eventually(lambda: calls)
+    rival_spy = Spy(max_wait=0)
+    rival = open_app(shared_url, rival_spy.handler, lease=lease)
+
+    def three_leases_have_passed():
+        ages = [w.seen_at - w.started_at for w in rival.status()["work"].workers]
+        return len(ages) == 2 and min(ages).total_seconds() > 3 * lease
+
+    async def compete():
+        async with rival.running():
+            await asyncio.to_thread(eventually, three_leases_have_passed)
+
+    try:
+        asyncio.run(compete())
+    finally:
+        release.set()
+        draining.join()
+    assert (len(calls), rival_spy.calls, rival.status()["work"].pending) == (1, [], 0)
