@@ -1,11 +1,21 @@
 import re
 
+import pytest
+
 import thresher
 from tests.support.orders import Desk, Order, lease
 from thresher.dashboard.charts import BOTTOM, TOP, charts
 from thresher.stores import history, pausing
 from thresher.stores.history import Tally
 from thresher.worker.history import History
+from thresher.worker.setup import Observer
+
+
+class SettledOnly(Observer):
+    """Leaves it to the test to say when an observer flushes."""
+
+    def __init__(self, observer):
+        self.settled = observer.settled
 
 
 def tallies(app):
@@ -71,6 +81,24 @@ def test_a_backlog_that_is_slow_to_count_is_counted_seldom(open_app, clock, monk
 
     assert sum(tally.backlog is not None for tally in tallies(app)) == 3
     assert len(tallies(app)) >= 29
+
+
+def test_a_worker_that_starts_flat_out_puts_off_its_first_count(open_app, clock, monkeypatch):
+    monkeypatch.setattr("thresher.worker.history.FLAT_OUT", 10)
+    app = open_app("memory://", Desk().handler(), clock=clock)
+    app.publish_many(map(Order, range(10)))
+    recorder = History(["ship"])
+    app._observers.append(SettledOnly(recorder))
+    app.drain()
+    counts = []
+    monkeypatch.setattr(history, "count_backlog", lambda *_: counts.append(clock.now()) or 0)
+    started = clock.now()
+
+    for _ in range(7):
+        recorder.flush(app._store)
+        clock.advance(10)
+
+    assert counts == [pytest.approx(started + 60, abs=1)]
 
 
 def heights(series):

@@ -12,6 +12,9 @@ from thresher.worker.setup import Observer, Report
 
 # After counting a backlog, rest this many times as long. A large one is then counted less often.
 REST = 500
+# What the first count will cost is unknown, so a worker that starts flat out puts it off.
+FLAT_OUT = 1_000
+FIRST_REST = 60
 TRIM_INTERVAL = 300
 
 
@@ -34,14 +37,14 @@ class History(Observer):
     def flush(self, store: Store) -> None:
         database = store.database
         now = database.clock.monotonic()
-        backlogs = {}
-        if now >= self._sample_at:
-            self._sample_at = now + history.SLOT
-            backlogs = {queue: self._backlog(store, queue) for queue in self._count_at}
         with self._lock:
             tallies, self._tallies = self._tallies, defaultdict(Tally)
-        for queue, backlog in backlogs.items():  # even an empty tally shows that a worker was up
-            tallies[queue].backlog = backlog
+        if self._sample_at == -math.inf and sum(t.handled for t in tallies.values()) >= FLAT_OUT:
+            self._count_at = dict.fromkeys(self._count_at, now + FIRST_REST)
+        if now >= self._sample_at:
+            self._sample_at = now + history.SLOT
+            for queue in self._count_at:  # even an empty tally shows that a worker was up
+                tallies[queue].backlog = self._backlog(store, queue)
         if tallies:
             history.add(database, tallies)
         if now >= self._trim_at:
