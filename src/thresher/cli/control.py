@@ -17,7 +17,7 @@ from thresher.stores import pausing
 @click.argument("handler", type=text)
 @json_option
 def pause(spec: str, handler: str, as_json: bool) -> None:
-    """Start no more of a handler's calls, on any worker, until it is resumed."""
+    """Hold a handler on every worker. Running calls finish."""
     app = open_app(spec)
     _check_queue(app, handler)
     pausing.pause(app._store.database, handler)
@@ -30,7 +30,7 @@ def pause(spec: str, handler: str, as_json: bool) -> None:
 @click.argument("handler", type=text)
 @json_option
 def resume(spec: str, handler: str, as_json: bool) -> None:
-    """End a handler's pauses, and let scopes that are down try at once."""
+    """End a handler's pauses. Scopes that are down try at once."""
     app = open_app(spec)
     _check_queue(app, handler)
     pausing.resume(app._store.database, handler)
@@ -43,7 +43,7 @@ def resume(spec: str, handler: str, as_json: bool) -> None:
 @click.argument("new", type=text)
 @json_option
 def move(spec: str, old: str, new: str, as_json: bool) -> None:
-    """Give a renamed handler the messages and dead letters of its old name."""
+    """Give a renamed handler its old messages and dead letters."""
     app = open_app(spec)
     if new not in app.handlers:
         raise no_such("handler", new, app.handlers)

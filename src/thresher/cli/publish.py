@@ -46,9 +46,9 @@ def publish(
     header: tuple[tuple[str, str], ...],
     as_json: bool,
 ) -> None:
-    """Publish a CLASS message for each line of JSON in FILE, or in standard input.
+    """Publish JSON Lines from FILE, or from standard input.
 
-    If any line is bad, nothing is stored.
+    Each line is one CLASS message. If any line is bad, nothing is stored.
     """
     app = open_app(spec)
     cls = _find_class(app, name)
