@@ -22,7 +22,7 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=name)
 def test_the_examples_run(page, project):
     if elsewhere := re.search(r"<!-- examples: (\S+) -->", page.read_text()):
         assert page.name in (ROOT / elsewhere[1]).read_text()

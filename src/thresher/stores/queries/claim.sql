@@ -36,18 +36,22 @@ SELECT seq, key FROM thresher_messages WHERE seq IN INTS(:seqs) AND key IS NOT N
 -- name: parked_keys
 -- The scope's first few distinct keys that have rows outside the ready index.
 WITH RECURSIVE held (key) AS (
-    SELECT min(key) FROM thresher_messages
-    WHERE queue = :queue AND scope = :scope AND state = 'held' AND key IS NOT NULL
+    SELECT (SELECT key FROM thresher_messages
+        WHERE queue = :queue AND scope = :scope AND state = 'held' AND key IS NOT NULL
+        ORDER BY key LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(key) FROM thresher_messages
-        WHERE queue = :queue AND scope = :scope AND state = 'held' AND key > held.key)
+    SELECT (SELECT key FROM thresher_messages
+        WHERE queue = :queue AND scope = :scope AND state = 'held' AND key > held.key
+        ORDER BY key LIMIT 1)
     FROM held WHERE key IS NOT NULL
 ), blocked (key) AS (
-    SELECT min(key) FROM thresher_messages
-    WHERE queue = :queue AND scope = :scope AND state = 'blocked'
+    SELECT (SELECT key FROM thresher_messages
+        WHERE queue = :queue AND scope = :scope AND state = 'blocked'
+        ORDER BY key LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(key) FROM thresher_messages
-        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key > blocked.key)
+    SELECT (SELECT key FROM thresher_messages
+        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key > blocked.key
+        ORDER BY key LIMIT 1)
     FROM blocked WHERE key IS NOT NULL
 )
 SELECT key FROM (SELECT key FROM held WHERE key IS NOT NULL LIMIT :limit) AS a

@@ -26,15 +26,18 @@ SELECT count(*) FROM (
 -- name: queue_names
 -- From the indexes alone, so that a worker starts as quickly on a large backlog.
 WITH RECURSIVE ready (queue) AS (
-    SELECT min(queue) FROM thresher_messages WHERE state = 'ready'
+    SELECT (SELECT queue FROM thresher_messages WHERE state = 'ready'
+        ORDER BY queue LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(queue) FROM thresher_messages WHERE state = 'ready' AND queue > ready.queue)
+    SELECT (SELECT queue FROM thresher_messages WHERE state = 'ready' AND queue > ready.queue
+        ORDER BY queue LIMIT 1)
     FROM ready WHERE queue IS NOT NULL
 ), timed (queue) AS (
-    SELECT min(queue) FROM thresher_messages WHERE wake_at IS NOT NULL
+    SELECT (SELECT queue FROM thresher_messages WHERE wake_at IS NOT NULL
+        ORDER BY queue LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(queue) FROM thresher_messages
-        WHERE wake_at IS NOT NULL AND queue > timed.queue)
+    SELECT (SELECT queue FROM thresher_messages
+        WHERE wake_at IS NOT NULL AND queue > timed.queue ORDER BY queue LIMIT 1)
     FROM timed WHERE queue IS NOT NULL
 )
 SELECT queue FROM ready WHERE queue IS NOT NULL

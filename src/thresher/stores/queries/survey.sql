@@ -1,26 +1,33 @@
+-- ORDER BY ... LIMIT 1 stands where min() would: with no statistics, PostgreSQL scans for a min().
+
 -- name: queue_states
 -- For each queue: its health, whether it has rows or batches to look at, and its next timer.
 SELECT q.value, NOW(),
     (SELECT health FROM thresher_queues WHERE queue = q.value),
-    (SELECT min(scope) FROM thresher_messages WHERE queue = q.value AND state = 'ready') IS NOT NULL
-        OR (SELECT min(scope) FROM thresher_batches WHERE queue = q.value) IS NOT NULL,
-    (SELECT min(wake_at) FROM thresher_messages WHERE queue = q.value AND wake_at IS NOT NULL)
+    (SELECT scope FROM thresher_messages WHERE queue = q.value AND state = 'ready'
+        ORDER BY scope LIMIT 1) IS NOT NULL
+        OR (SELECT scope FROM thresher_batches WHERE queue = q.value
+            ORDER BY scope LIMIT 1) IS NOT NULL,
+    (SELECT wake_at FROM thresher_messages WHERE queue = q.value AND wake_at IS NOT NULL
+        ORDER BY wake_at LIMIT 1)
 FROM EACH(:queues) AS q
 
 -- name: scope_columns
 -- The fields of `pacing.Scope`, for the scope `s.scope`.
 s.scope,
 (SELECT health FROM thresher_scopes WHERE queue = :queue AND scope = s.scope),
-(SELECT min(place) FROM thresher_messages
-    WHERE queue = :queue AND scope = s.scope AND state = 'ready'),
+(SELECT place FROM thresher_messages
+    WHERE queue = :queue AND scope = s.scope AND state = 'ready' ORDER BY place LIMIT 1),
 CASE WHEN EXISTS (SELECT 1 FROM thresher_scopes WHERE queue = :queue AND scope = s.scope) THEN
-    (SELECT max(place) FROM thresher_messages
-        WHERE queue = :queue AND scope = s.scope AND state = 'ready')
+    (SELECT place FROM thresher_messages
+        WHERE queue = :queue AND scope = s.scope AND state = 'ready'
+        ORDER BY place DESC LIMIT 1)
 END,
 -- Counting is the costly part, and rows that have waited long enough need no count.
 CASE
-    WHEN (SELECT min(place) FROM thresher_messages
-        WHERE queue = :queue AND scope = s.scope AND state = 'ready') <= :ripe_before THEN false
+    WHEN (SELECT place FROM thresher_messages
+        WHERE queue = :queue AND scope = s.scope AND state = 'ready'
+        ORDER BY place LIMIT 1) <= :ripe_before THEN false
     WHEN CAST(:max_weight AS double precision) IS NULL THEN
         (SELECT place FROM thresher_messages
             WHERE queue = :queue AND scope = s.scope AND state = 'ready'
@@ -32,28 +39,31 @@ CASE
     ) AS head)
 END,
 EXISTS (SELECT 1 FROM thresher_batches WHERE queue = :queue AND scope = s.scope AND state = 'lost'),
-(SELECT min(due_at) FROM thresher_batches
-    WHERE queue = :queue AND scope = s.scope AND state = 'waiting'),
-(SELECT min(tick) FROM thresher_batches
-    WHERE queue = :queue AND scope = s.scope AND state = 'suspect'),
-(SELECT min(due_at) FROM thresher_batches
-    WHERE queue = :queue AND scope = s.scope AND state = 'suspect')
+(SELECT due_at FROM thresher_batches
+    WHERE queue = :queue AND scope = s.scope AND state = 'waiting' ORDER BY due_at LIMIT 1),
+(SELECT tick FROM thresher_batches
+    WHERE queue = :queue AND scope = s.scope AND state = 'suspect' ORDER BY tick LIMIT 1),
+(SELECT due_at FROM thresher_batches
+    WHERE queue = :queue AND scope = s.scope AND state = 'suspect' ORDER BY due_at LIMIT 1)
 
 -- name: scopes
 -- Hops through the indexes from one scope to the next, so its cost does not depend on the backlog.
 -- Publishers keep no list of scopes: it would be a row that their transactions all wait on.
 WITH RECURSIVE with_rows (scope) AS (
-    SELECT min(scope) FROM thresher_messages
-    WHERE queue = :queue AND state = 'ready' AND scope >= :first
+    SELECT (SELECT scope FROM thresher_messages
+        WHERE queue = :queue AND state = 'ready' AND scope >= :first
+        ORDER BY scope LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(scope) FROM thresher_messages
-        WHERE queue = :queue AND state = 'ready' AND scope > with_rows.scope)
+    SELECT (SELECT scope FROM thresher_messages
+        WHERE queue = :queue AND state = 'ready' AND scope > with_rows.scope
+        ORDER BY scope LIMIT 1)
     FROM with_rows WHERE scope IS NOT NULL
 ), with_batches (scope) AS (
-    SELECT min(scope) FROM thresher_batches WHERE queue = :queue AND scope >= :first
+    SELECT (SELECT scope FROM thresher_batches WHERE queue = :queue AND scope >= :first
+        ORDER BY scope LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(scope) FROM thresher_batches
-        WHERE queue = :queue AND scope > with_batches.scope)
+    SELECT (SELECT scope FROM thresher_batches
+        WHERE queue = :queue AND scope > with_batches.scope ORDER BY scope LIMIT 1)
     FROM with_batches WHERE scope IS NOT NULL
 )
 SELECT {scope_columns}
@@ -68,7 +78,8 @@ ORDER BY s.scope
 -- name: scope
 SELECT
     (SELECT health FROM thresher_queues WHERE queue = :queue),
-    (SELECT min(wake_at) FROM thresher_messages WHERE queue = :queue AND wake_at IS NOT NULL),
+    (SELECT wake_at FROM thresher_messages WHERE queue = :queue AND wake_at IS NOT NULL
+        ORDER BY wake_at LIMIT 1),
     EXISTS (SELECT 1 FROM thresher_batches WHERE queue = :queue AND scope = s.scope
         AND state IN ('running', 'lost') AND loose = 1),
     {scope_columns}

@@ -1,10 +1,14 @@
 """Statements on a SQLite connection, be it Thresher's or the caller's."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import cache
-from operator import attrgetter
+from functools import lru_cache
+from itertools import chain
+from math import log2
 from typing import Any
+
+from msgspec.structs import astuple
 
 from thresher.core.messages import Draft
 from thresher.stores import sql
@@ -20,16 +24,8 @@ STATEMENTS = sql.load_statements(
     },
 )
 
-# The columns that a draft's field fills. ?1 is the time, and ?2 the place in the queue.
-_COLUMNS = {
-    "delay": {"state": "iif({0} IS NULL, 'ready', 'scheduled')", "wake_at": "?1 + {0}",
-              "place": "?2 + coalesce({0}, 0)"},
-    "expires_in": {"expires_at": "?1 + {0}"},
-    "sent_at": {"sent_at": "coalesce({0}, ?1)"},
-}  # fmt: skip
-_REQUIRED = ("queue", "scope", "id", "kind", "body")
-_OPTIONAL = tuple(name for name in Draft.__struct_fields__ if name not in _REQUIRED)
-_optional_fields = attrgetter(*_OPTIONAL)
+_FIELDS = Draft.__struct_fields__
+ROWS_PER_INSERT = 250
 
 
 class SQLiteTransaction:
@@ -49,13 +45,22 @@ class SQLiteTransaction:
             yield cursor.execute(*sql.bind(STATEMENTS, name, parameters)).fetchmany
 
     def insert(self, drafts: Sequence[Draft]) -> None:
-        # Binding None is slow in sqlite3, so fields that no draft uses are left out.
-        columns = zip(_OPTIONAL, zip(*map(_optional_fields, drafts), strict=True), strict=True)
-        used = tuple(name for name, values in columns if values.count(None) < len(drafts))
-        place = self.run("next_place")[0][0] if "key" in used else self.now
-        statement, fields = _insert_statement(used)
-        times = (self.now, place)
-        self._cursor.executemany(statement, [times + values for values in map(fields, drafts)])
+        # Binding is most of the cost, so a field that all the drafts share is bound once.
+        shared: dict[str, Any] = {"now": self.now, "place": self.now}
+        varying = {}
+        for field, values in zip(_FIELDS, zip(*map(astuple, drafts), strict=True), strict=True):
+            if values.count(values[0]) < len(values):
+                varying[field] = values
+            elif values[0] is not None:
+                shared[field] = values[0]
+        if "key" in shared or "key" in varying:
+            [(shared["place"],)] = self.run("next_place")
+        rows = list(zip(*varying.values(), strict=True)) or [()] * len(drafts)
+        while rows:  # in few distinct sizes, so that few statements are prepared
+            count = ROWS_PER_INSERT if len(rows) >= ROWS_PER_INSERT else 2 ** int(log2(len(rows)))
+            statement = _insert_statement(tuple(shared), tuple(varying), count)
+            self._cursor.execute(statement, [*shared.values(), *chain.from_iterable(rows[:count])])
+            del rows[:count]
 
     def lock(self, queue: str) -> None:
         """The write lock already covers every queue."""
@@ -70,12 +75,11 @@ class SQLiteTransaction:
         return int(self.run("version")[0][0]) if self.run("has_schema") else 0
 
 
-@cache
-def _insert_statement(optional: tuple[str, ...]) -> tuple[str, Any]:
-    values = {"sent_at": "?1", "place": "?2"}
-    for number, field in enumerate(_REQUIRED + optional, start=3):
-        for column, value in _COLUMNS.get(field, {field: "{0}"}).items():
-            values[column] = value.format(f"?{number}")
-    names, marks = ", ".join(values), ", ".join(values.values())
-    statement = f"INSERT INTO thresher_messages ({names}) VALUES ({marks})"
-    return statement, attrgetter(*_REQUIRED, *optional)
+@lru_cache(256)
+def _insert_statement(shared: tuple[str, ...], varying: tuple[str, ...], count: int) -> str:
+    sources = dict.fromkeys(_FIELDS, "NULL")
+    sources.update({field: f"?{n}" for n, field in enumerate(shared, start=1)})
+    sources.update({field: f"column{n}" for n, field in enumerate(varying, start=1)})
+    row = f"({', '.join('?' * len(varying)) or 0})"
+    statement = re.sub(r":(\w+)", lambda name: sources[name[1]], STATEMENTS["insert"])
+    return f"{statement} FROM (VALUES {', '.join([row] * count)})"
