@@ -40,9 +40,13 @@ def error_text(error: BaseException) -> str:
 
 
 def traceback_text(error: BaseException) -> str:
-    if error.__traceback__ is None:
+    """The traceback from the first frame that is not the worker's own."""
+    frames = error.__traceback__
+    if frames is None:
         return ""
-    return storable("".join(traceback.format_exception(error)), MAX_TRACEBACK)
+    while frames and frames.tb_frame.f_globals.get("__package__") == "thresher.worker":
+        frames = frames.tb_next
+    return storable("".join(traceback.format_exception(type(error), error, frames)), MAX_TRACEBACK)
 
 
 def storable(text: str, limit: int) -> str:

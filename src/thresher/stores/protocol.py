@@ -58,6 +58,9 @@ class Database(Protocol):
     def read(self) -> AbstractContextManager[Transaction]:
         """Run statements that each stand alone."""
 
+    def look(self) -> AbstractContextManager[Transaction]:
+        """As `read`, for statements that must keep to their indexes whatever the statistics say."""
+
     def write(self, queue: str | None = None) -> AbstractContextManager[Transaction]:
         """A transaction that is durable when it exits. It holds the queue's lock, if named."""
 

@@ -43,7 +43,7 @@ class Store:
 
     def queue_states(self, queues: list[str]) -> dict[str, QueueState]:
         """The one statement that an idle worker repeats."""
-        with self.database.read() as tx:
+        with self.database.look() as tx:
             return {
                 queue: QueueState(now, records.read_health(health), bool(busy), wake_at)
                 for queue, now, health, busy, wake_at in tx.run("queue_states", queues=queues)
@@ -52,7 +52,7 @@ class Store:
     def survey(self, handler: AnyHandler, first: str, mode: Mode, now: float) -> list[Scope]:
         """A page of the scopes that have anything to offer, by name. It takes no lock."""
         parameters = claim.scope_parameters(handler, mode, now)
-        with self.database.read() as tx:
+        with self.database.look() as tx:
             found = tx.run("scopes", first=first, limit=SURVEY_PAGE, **parameters)
         return [records.read_scope(record) for record in found]
 
@@ -99,7 +99,7 @@ class Store:
 
     def has_unconfirmed_leases(self, worker: str, queues: list[str], since: float) -> bool:
         """Whether a batch is leased to another worker that has not been heard from since then."""
-        with self.database.read() as tx:
+        with self.database.look() as tx:
             return bool(tx.run("unconfirmed_leases", owner=worker, queues=queues, since=since))
 
     def count_pending(self, queues: list[str], limit: int = 2**62) -> int:
@@ -108,7 +108,7 @@ class Store:
 
     def stranded(self, queues: list[str]) -> dict[str, int]:
         """How many messages are stored under other names than these."""
-        with self.database.read() as tx:
+        with self.database.look() as tx:
             others = {name for (name,) in tx.run("queue_names")}.difference(queues)
         return {name: self.count_pending([name]) for name in sorted(others)}
 

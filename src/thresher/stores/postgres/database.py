@@ -4,7 +4,7 @@ import select
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -63,6 +63,9 @@ class Postgres:
         with self._connection() as connection:
             yield self.transaction(partial(_execute, connection.cursor(binary=True)))
 
+    def look(self) -> AbstractContextManager[PostgresTransaction]:
+        return self.write()  # for its planner settings; a commit with no write is not synced
+
     @contextmanager
     def write(self, queue: str | None = None) -> Iterator[PostgresTransaction]:
         with (
@@ -70,10 +73,13 @@ class Postgres:
             self._connection() as connection,
         ):
             patience = f"SET LOCAL lock_timeout = {LOCK_TIMEOUT * 1000:.0f}"
-            connection.execute(f"BEGIN; {self._settings(0)}; {patience}", prepare=False)
             tx = self.transaction(partial(_execute, connection.cursor(binary=True)))
-            if queue is not None:
-                tx.lock(queue)
+            # In one round trip. With no parameters, several statements may share it.
+            begin = f"BEGIN; {self._settings(0)}; {patience}; {tx.opening(queue)}"
+            cursor = connection.execute(begin, prepare=False)
+            while cursor.nextset():
+                pass
+            tx.opened(cursor.fetchall())
             yield tx
             connection.commit()
 

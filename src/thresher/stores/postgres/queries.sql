@@ -1,16 +1,6 @@
 -- name: now
 SELECT NOW()
 
--- name: settings
--- The tables swing between empty and huge, so their statistics mislead the planner. Every statement
--- of a claim or a settlement has an index made for it.
-set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
-set_config('enable_sort', 'off', true), set_config('jit', 'off', true)
-
--- name: lock
--- The lock ends with the transaction, so it works behind PgBouncer.
-SELECT NOW() FROM (SELECT pg_advisory_xact_lock(:lock), {settings} OFFSET 0) AS locked
-
 -- name: insert
 -- Keyed messages keep their order even if the clock steps back.
 WITH clock AS MATERIALIZED (

@@ -14,6 +14,14 @@ from thresher.stores.protocol import Fetch, Record
 # Sends one statement with pyformat parameters, and returns its rows.
 Execute = Callable[[str, dict[str, Any]], list[Record]]
 
+# The tables swing between empty and huge, so their statistics mislead the planner. Every statement
+# of a survey, claim or settlement has an index made for it, and needs planning only once.
+_USE_INDEXES = (
+    "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_sort', 'off', true), "
+    "set_config('enable_bitmapscan', 'off', true), set_config('jit', 'off', true), "
+    "set_config('plan_cache_mode', 'force_generic_plan', true)"
+)
+
 
 @cache
 def statements(schema: str) -> dict[str, str]:
@@ -30,6 +38,7 @@ def statements(schema: str) -> dict[str, str]:
             "date_part('epoch', clock_timestamp()))",
             r"(?<![\w:]):(\w+)": r"%(\1)s",
             r"\bthresher_": f'"{schema}".',
+            r"\s+": " ",  # psycopg parses a long statement anew each time
         },
     )
 
@@ -43,6 +52,7 @@ class PostgresTransaction:
     def __init__(self, execute: Execute, schema: str, clock: Clock) -> None:
         self._execute = execute
         self._schema = schema
+        self._clock = clock
         self._statements = statements(schema)
         self._now = clock.now() if clock.virtual else None
 
@@ -67,4 +77,19 @@ class PostgresTransaction:
         self.run("insert", drafts=list(drafts), keyed=any(draft.key for draft in drafts))
 
     def lock(self, queue: str) -> None:
-        [(self._now,)] = self.run("lock", lock=lock_number(self._schema, queue))
+        self._execute(_USE_INDEXES, {})
+        self.opened(self._execute(self._lock_and_time(queue), {}))
+
+    def opening(self, queue: str | None) -> str:
+        """`lock`, as text to send along with BEGIN. Give its last result to `opened`."""
+        return f"{_USE_INDEXES}; {self._lock_and_time(queue)}"
+
+    def opened(self, rows: list[Record]) -> None:
+        self._now = self._clock.now() if self._clock.virtual else rows[0][0]
+
+    def _lock_and_time(self, queue: str | None) -> str:
+        now = "SELECT date_part('epoch', clock_timestamp())"
+        if queue is None:
+            return now
+        # This lock ends with the transaction, so it works behind PgBouncer.
+        return f"{now} FROM pg_advisory_xact_lock({lock_number(self._schema, queue)})"

@@ -57,6 +57,9 @@ class SQLite:
         except (sqlite3.Error, OSError) as error:
             raise self.explain(error) from error
 
+    def look(self) -> AbstractContextManager[SQLiteTransaction]:
+        return self.read()
+
     @contextmanager
     def write(self, queue: str | None = None) -> Iterator[SQLiteTransaction]:
         try:

@@ -1,0 +1,105 @@
+"""The work that a batch costs, counted by the database itself, does not grow with the backlog."""
+
+import tracemalloc
+
+import pytest
+
+import thresher
+from tests.support.messages import Job, jobs
+from tests.support.stepper import Stepper
+from thresher.stores.postgres import database as postgres
+
+HOUR = 3600
+SHAPES = ["ready", "keyed", "blocked", "delayed", "paused"]
+
+
+def build(open_app, url, clock, shape, backlog):
+    """An app with a backlog of this shape, and behind or within it, batches that can run."""
+
+    @thresher.batch(size=20, max_wait=0, order_by=lambda job: job.key, name=f"{shape}{backlog}")
+    def work(items: list[Job], outcome: thresher.Outcome):
+        if items[0].bad and shape == "paused":
+            raise thresher.RetryLater(HOUR)
+        if items[0].bad:
+            outcome.retry(items[0], delay=HOUR)
+
+    app = open_app(url, work, clock=clock)
+    if shape in ("ready", "keyed"):
+        app.publish_many(jobs(backlog, keys=backlog if shape == "keyed" else 0))
+        return app
+    app.publish_many(
+        [Job(0, "stuck", bad=True)] * backlog,
+        tenant="paused" if shape == "paused" else None,
+        delay=HOUR if shape == "delayed" else None,
+    )
+    assert app.drain().left == backlog
+    app.publish_many(jobs(200, keys=200))
+    return app
+
+
+def run_batches(app):
+    """Two workers, so that one finds the other's batch in its way."""
+    for _ in range(3):
+        workers = [Stepper(app), Stepper(app)]
+        calls = [worker.claim() for worker in workers]
+        for worker, call in zip(workers, calls, strict=True):
+            assert len(worker.finish(call).settlement.verdict.handled) == 20
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bounded_steps_and_memory_on_sqlite(open_app, clock, shape):
+    def cost(backlog):
+        app, steps = build(open_app, "memory://", clock, shape, backlog), []
+        app._store.database._writer.set_progress_handler(lambda: steps.append(0), 100)
+        tracemalloc.start()
+        run_batches(app)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return len(steps), peak
+
+    (few_steps, little_memory), (steps, memory) = cost(200), cost(20_000)
+    assert steps <= 1.1 * few_steps
+    assert memory <= 2 * little_memory
+
+
+def scans(plan):
+    if "Relation Name" in plan and plan["Node Type"] != "ModifyTable":
+        yield plan
+    for child in plan.get("Plans", ()):
+        yield from scans(child)
+
+
+@pytest.mark.parametrize("statistics", ["never analysed", "analysed empty", "analysed full"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bounded_every_hot_statement_keeps_to_its_index_on_postgres(
+    open_app, postgres_url, clock, monkeypatch, shape, statistics
+):
+    database = open_app(postgres_url)._store.database
+    table = f'"{database.address.schema}".messages'
+    with database._connection() as connection:
+        connection.execute(f"ALTER TABLE {table} SET (autovacuum_enabled = false)")
+        if statistics == "analysed empty":
+            connection.execute(f"VACUUM ANALYZE {table}")
+        app = build(open_app, postgres_url, clock, shape, 20_000)
+        if statistics == "analysed full":
+            connection.execute(f"ANALYZE {table}")
+
+    execute, explained = postgres._execute, []
+
+    def explain_first(cursor, text, parameters):
+        query = text.rpartition("CURSOR FOR ")[2]
+        if table in query:
+            limited = {**parameters, "limit": 20} if query != text else parameters
+            cursor.execute("SAVEPOINT explaining", prepare=False)
+            [([found],)] = execute(cursor, f"EXPLAIN (ANALYZE, FORMAT JSON) {query}", limited)
+            cursor.execute("ROLLBACK TO explaining", prepare=False)
+            explained.extend((query, scan) for scan in scans(found["Plan"]))
+        return execute(cursor, text, parameters)
+
+    monkeypatch.setattr(postgres, "_execute", explain_first)
+    run_batches(app)
+    assert len(explained) > 50
+    for query, scan in explained:
+        read = (scan["Actual Rows"] + scan.get("Rows Removed by Filter", 0)) * scan["Actual Loops"]
+        assert scan["Node Type"].startswith("Index"), query
+        assert read <= 100, query
