@@ -220,6 +220,8 @@ class _Reader:
             # Offsets start again when a topic is deleted and made again.
             f"{message.timestamp()[1]}.{crc32(key):x}",
             TOMBSTONE if value is None else None,
+            message.offset(),
+            str(message.partition()),
         )
 
 

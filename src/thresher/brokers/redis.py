@@ -116,13 +116,8 @@ class _Reader:
         if not entries:
             return []
         self._fetched = [entry_id for entry_id, _ in entries]
-        stamp, field = self._marker(), self._field
-        return [
-            Record(fields[1], entry_id.decode(), None, stamp)
-            if fields and len(fields) == 2 and fields[0] == field
-            else self._record(entry_id.decode(), fields, stamp)
-            for entry_id, fields in entries
-        ]
+        stamp = self._marker()
+        return [self._record(entry_id.decode(), fields, stamp) for entry_id, fields in entries]
 
     def acknowledge(self) -> None:
         if self._fetched:
@@ -163,13 +158,17 @@ class _Reader:
         return []
 
     def _record(self, entry_id: str, fields: list[bytes] | None, stamp: str) -> Record:
+        milliseconds, _, count = entry_id.partition("-")
+        position = ((int(milliseconds) << 20) + int(count)) % 2**63
         if fields is None:
-            return Record(b"", entry_id, None, stamp, TRIMMED)
+            return Record(b"", entry_id, None, stamp, TRIMMED, position)
+        if len(fields) == 2 and fields[0] == self._field:
+            return Record(fields[1], entry_id, None, stamp, None, position)
         headers = _pairs(fields)
         if self._field in headers:
-            return Record(headers.pop(self._field), entry_id, headers, stamp)
+            return Record(headers.pop(self._field), entry_id, headers, stamp, None, position)
         fault = f"The entry has no field {self._field.decode()!r}. Name the right one in field=."
-        return Record(b"\n".join(fields), entry_id, headers, stamp, fault)
+        return Record(b"\n".join(fields), entry_id, headers, stamp, fault, position)
 
     def _marker(self) -> str:
         while True:

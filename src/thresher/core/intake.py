@@ -50,13 +50,12 @@ class Intake:
         fresh = secrets.token_hex(12)
         for number, record in enumerate(records):
             body, message_id, token = record.body, record.id, None
-            if message_id is None:
+            if not message_id:
                 message_id = f"{fresh}-{number}"
-            else:
-                token = f"{self._prefix}{message_id} {record.stamp} {crc32(body):x}"
-                if len(token) > MAX_PLAIN_ID or not token.isprintable():
-                    token = _digest(token.encode(errors="surrogatepass"))
-                    message_id = printable(message_id)
+            elif record.position is None:
+                token = self._prefix + identity(record)
+            if len(message_id) > MAX_PLAIN_ID or not message_id.isprintable():
+                message_id = printable(message_id)
             tenant, scope, headers = None, "", None
             try:
                 if record.headers:
@@ -104,6 +103,14 @@ class Intake:
             f"it could not be taken in from {self.source.name}", 0, 0, 0, 0, record.body,
         )  # fmt: skip
         taken.letters.append((draft.token and f"{draft.token} {draft.queue}", row))
+
+
+def identity(record: Record) -> str:
+    """One printable line, the same only for a redelivery."""
+    text = f"{record.id} {record.stamp} {crc32(record.body)}"
+    if len(text) > MAX_PLAIN_ID or not text.isprintable():
+        return _digest(text.encode(errors="surrogatepass"))
+    return text
 
 
 def intakes_for(sources: Iterable[Source], router: Router) -> list[Intake]:

@@ -23,6 +23,10 @@ class Record(Struct, gc=False):
     headers: Mapping[Any, Any] | None = None  # of any type; they are stored as text
     stamp: str = ""  # tells apart different records that may share an id
     fault: str | None = None  # why this is no ordinary record, and is to be dead-lettered
+    # If the broker keeps a log: a number that rises along it, and which log it is, if there are
+    # several. Redeliveries are then dropped with one write for a fetch, not one for each record.
+    position: int | None = None
+    log: str = ""
 
 
 class Reader(Protocol):

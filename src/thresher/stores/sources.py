@@ -9,9 +9,10 @@ from typing import Literal
 from msgspec.structs import asdict
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import DeadRow, Draft
+from thresher.core.intake import Taken
+from thresher.core.messages import DeadRow
 from thresher.core.times import to_datetime
-from thresher.stores import parking, publish
+from thresher.stores import parking, publish, receipts
 from thresher.stores.protocol import Database, Transaction
 
 SourceState = Literal["reading", "full", "down", "standby", "stopped"]
@@ -33,11 +34,13 @@ class SourceStatus:
 def store_records(
     database: Database,
     handlers: Mapping[str, AnyHandler],
-    drafts: Sequence[Draft],
-    letters: Sequence[tuple[str | None, DeadRow]],
+    taken: Taken,
+    new_receipts: Sequence[receipts.Receipt],
 ) -> list[DeadRow]:
-    """Store all or none, less redeliveries. Returns the letters that were new."""
+    """Store all or none, less the repeats of a token. Returns the letters that were new."""
+    drafts, letters = taken
     with database.publish(False) as tx:
+        receipts.add(tx, new_receipts)
         publish.insert(tx, drafts)
         new = _drop_repeats(tx, letters)
         for letter in new:

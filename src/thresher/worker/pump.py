@@ -12,7 +12,7 @@ from typing import TypeVar
 from thresher.core.errors import StoreError, error_text, printable
 from thresher.core.intake import Intake
 from thresher.core.sources import Reader, Record
-from thresher.stores import sources
+from thresher.stores import receipts, sources
 from thresher.stores.sources import SourceState
 from thresher.worker.hook import through_hook
 from thresher.worker.setup import Setup
@@ -29,6 +29,7 @@ FIRST_BACKOFF = 0.1
 MAX_BACKOFF = 15.0
 STEADY = 3.0  # an idle connection that has lasted this long ends the backoff
 STORE_RETRY = 0.5
+PURGE_INTERVAL = 60.0
 SLOWEST_REPORT = 2.0
 # A drain leaves a broker that has failed this often in a row, over at least this many seconds.
 DRAIN_TRIES = 3
@@ -94,7 +95,7 @@ class Pump:
 
     def _read(self, reader: Reader) -> bool:
         draining = self._setup.mode.draining
-        opened_at = moved_at = checked_at = time.monotonic()
+        opened_at = unbroken_since = moved_at = checked_at = time.monotonic()
         has_fetched = False
         while not self._stop.is_set():
             limit = self._with_store(self._limit)
@@ -110,30 +111,44 @@ class Pump:
             else:
                 reader.fetch(0, WAIT)  # keeps the connection alive
             self._succeeded(bool(records) or time.monotonic() > opened_at + STEADY)
+            now = time.monotonic()
+            if not limit or self._state != "reading":
+                unbroken_since = now
+            elif now > unbroken_since + 2 * self._setup.lease + PURGE_INTERVAL:
+                unbroken_since = now  # whatever was to be delivered again has been
+                self._purge()
             if not draining:
                 continue
-            now = time.monotonic()
             if records or self._state != "reading":
                 moved_at = now
             if len(records) < limit or now > checked_at + 1:
                 checked_at = now
                 if reader.caught_up():
+                    self._purge()
                     return True
             if now > moved_at + 2 * self._setup.lease + DRAIN_STALL:
                 return self._give_up("its records are held by another consumer")
         return False
 
     def _store(self, records: Sequence[Record]) -> None:
-        setup, handlers = self._setup, self._intake.handlers
-        drafts, letters = self._intake.take(records)
-        if letters:
-            now = self._with_store(setup.store.now)
-            for at, (token, row) in enumerate(letters):
-                row.sent_at = row.failed_at = now
-                letters[at] = token, through_hook(setup, handlers[row.queue], row)
-        dead = self._with_store(
-            partial(sources.store_records, setup.store.database, handlers, drafts, letters)
-        )
+        while True:
+            with suppress(receipts.Overtaken):
+                self._with_store(partial(self._store_new, records))
+                break
+        self._wake()
+        size = sum([len(record.body) for record in records]) / len(records)
+        self._fetch_size = max(1, min(LARGEST_FETCH, int(FETCH_BYTES / (size + 1))))
+
+    def _store_new(self, records: Sequence[Record]) -> None:
+        setup, database, handlers = self._setup, self._setup.store.database, self._intake.handlers
+        records, new_receipts = receipts.sift(database, self._source.name, records)
+        taken = self._intake.take(records)
+        now = setup.store.now() if taken.letters else 0
+        for at, (token, row) in enumerate(taken.letters):
+            row.sent_at = row.failed_at = now
+            taken.letters[at] = token, through_hook(setup, handlers[row.queue], row)
+        dead = sources.store_records(database, handlers, taken, new_receipts)
+        self._allowance -= len(taken.drafts)
         if dead:
             for observer in setup.observers:
                 observer.rejected(dead)
@@ -142,10 +157,10 @@ class Pump:
             log.warning(
                 "%s: %d dead, the first for %s", self._source.name, len(dead), printable(cause)
             )
-        self._wake()
-        self._allowance -= len(drafts)
-        size = sum([len(record.body) for record in records]) / len(records)
-        self._fetch_size = max(1, min(LARGEST_FETCH, int(FETCH_BYTES / (size + 1))))
+
+    def _purge(self) -> None:
+        with suppress(StoreError):
+            receipts.purge(self._setup.store.database, self._source.name)
 
     def _limit(self) -> int:
         """How many records to ask for. Counting the store is a scan, so it is done seldom."""

@@ -23,3 +23,21 @@ SET state = excluded.state, error = excluded.error, seen_at = excluded.seen_at
 SELECT name, state, error, seen_at,
     worker IN (SELECT id FROM thresher_workers WHERE expires_at >= NOW())
 FROM thresher_sources ORDER BY seen_at DESC
+
+-- name: add_receipt
+INSERT INTO thresher_receipts (source, log, low, high, stored_at, identities)
+VALUES (:source, :log, :low, :high, NOW(), :identities)
+
+-- name: receipts_within
+SELECT identities FROM thresher_receipts
+WHERE source = :source AND log = :log AND high >= :low AND low <= :high
+
+-- name: expired_receipt
+-- After an hour, or after a week if its source is no longer read.
+stored_at < NOW() - 3600 AND (source = :source OR stored_at < NOW() - 604800)
+
+-- name: purge_receipts
+DELETE FROM thresher_receipts WHERE {expired_receipt} AND stored_at IN (
+    SELECT stored_at FROM thresher_receipts WHERE {expired_receipt} ORDER BY stored_at LIMIT :limit
+)
+RETURNING 1
