@@ -47,10 +47,8 @@ def sift(
         if new:
             receipts.append(receipt)
     if sum(len(receipt.identities) for receipt in receipts) < sum(map(len, logs.values())):
-        kept = {
-            id(record): record for receipt in receipts for record in receipt.identities.values()
-        }
-        records = [r for r in records if r.position is None or not r.id or kept.pop(id(r), None)]
+        kept = {id(r): True for receipt in receipts for r in receipt.identities.values()}
+        records = [r for r in records if r.position is None or not r.id or kept.pop(id(r), False)]
     return records, receipts
 
 

@@ -6,8 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from thresher.core.errors import StoreError, error_text, printable
 from thresher.core.intake import Intake
@@ -20,6 +19,7 @@ from thresher.worker.setup import Setup
 log = logging.getLogger("thresher")
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 FIRST_FETCH = 500
 LARGEST_FETCH = 2_000
@@ -100,7 +100,7 @@ class Pump:
         while not self._stop.is_set():
             limit = self._with_store(self._limit)
             records: Sequence[Record] = ()
-            if self._with_store(partial(self._take_turn, limit)):
+            if self._with_store(self._take_turn, limit):
                 has_fetched = True
                 records = reader.fetch(limit, 0.02 if draining or not limit else WAIT)
                 if records:
@@ -133,7 +133,7 @@ class Pump:
     def _store(self, records: Sequence[Record]) -> None:
         while True:
             with suppress(receipts.Overtaken):
-                self._with_store(partial(self._store_new, records))
+                self._store_new(records)
                 break
         self._wake()
         size = sum([len(record.body) for record in records]) / len(records)
@@ -141,13 +141,13 @@ class Pump:
 
     def _store_new(self, records: Sequence[Record]) -> None:
         setup, database, handlers = self._setup, self._setup.store.database, self._intake.handlers
-        records, new_receipts = receipts.sift(database, self._source.name, records)
+        records, fresh = self._with_store(receipts.sift, database, self._source.name, records)
         taken = self._intake.take(records)
-        now = setup.store.now() if taken.letters else 0
+        now = self._with_store(setup.store.now) if taken.letters else 0
         for at, (token, row) in enumerate(taken.letters):
             row.sent_at = row.failed_at = now
             taken.letters[at] = token, through_hook(setup, handlers[row.queue], row)
-        dead = sources.store_records(database, handlers, taken, new_receipts)
+        dead = self._with_store(sources.store_records, database, handlers, taken, fresh)
         self._allowance -= len(taken.drafts)
         if dead:
             for observer in setup.observers:
@@ -196,11 +196,11 @@ class Pump:
         )
         self._reported = state, time.monotonic()
 
-    def _with_store(self, operation: Callable[[], T]) -> T:
+    def _with_store(self, operation: Callable[[*Ts], T], *arguments: *Ts) -> T:
         """Hold on to what was fetched: some brokers drop a record that comes back too often."""
         while True:
             try:
-                return operation()
+                return operation(*arguments)
             except StoreError as error:
                 log.debug("%s: waiting for the store: %s", self._source.name, printable(str(error)))
                 if self._stop.wait(STORE_RETRY):
