@@ -2,12 +2,16 @@
 
 import asyncio
 import hashlib
+import itertools
 import json
 import re
 import time
 from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
+
+import msgspec
 
 from thresher import brokers
 from thresher.brokers import Outgoing, Record, Refused, SenderOptions, SourceOptions
@@ -21,7 +25,7 @@ with extra("nats"):
     from nats.aio.client import Client
     from nats.aio.msg import Msg
     from nats.js import api
-    from nats.js.errors import APIError, NotFoundError
+    from nats.js.errors import NotFoundError
 
 T = TypeVar("T")
 
@@ -242,17 +246,33 @@ class _Reader(_Connection):
         confirmed.result()
 
 
+class _Answer(msgspec.Struct):
+    stream: str | None = None
+    error: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.stream or self.error):
+            raise ValueError("This is not from a stream.")
+
+
 class _Writer(_Connection):
+    """It reads its own answers. The client's `publish_async` never reports a stream's refusal."""
+
     def send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
         return self._run(self._send(messages))
 
+    async def _prepare(self) -> None:
+        self._inbox = self._client.new_inbox()
+        self._numbers = itertools.count()
+        self._waiting: dict[str, asyncio.Future[Exception | None]] = {}
+        await self._client.subscribe(f"{self._inbox}.*", cb=self._received)
+
     async def _send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
         answers = [await self._publish(message) for message in messages]
-        waiting = [answer for answer in answers if isinstance(answer, asyncio.Future)]
-        await self._answers(*waiting)
-        return [_explain(a.exception()) if isinstance(a, asyncio.Future) else a for a in answers]
+        await self._answers(*answers)
+        return [answer.result() for answer in answers]
 
-    async def _publish(self, message: Outgoing) -> asyncio.Future[Any] | Refused:
+    async def _publish(self, message: Outgoing) -> asyncio.Future[Exception | None]:
         to, body, given, member = message
         # Headers named Nats-... are orders to the server, and may have come in with a record.
         headers = {k: v for k, v in given.items() if not k.lower().startswith("nats-")}
@@ -260,9 +280,20 @@ class _Writer(_Connection):
         identity = ascii((to, member.tenant, member.id, member.sent_at.timestamp())).encode()
         headers["Nats-Msg-Id"] = hashlib.blake2b(identity + body, digest_size=16).hexdigest()
         headers[ID_HEADER] = member.id
+        answer = self._loop.create_future()
         if fault := _fault(to, headers, self._client.max_payload - len(body)):
-            return Refused(fault)
-        return await self._jetstream.publish_async(to, body, TIMEOUT, headers=headers)
+            answer.set_result(Refused(fault))
+        else:
+            reply = f"{self._inbox}.{next(self._numbers)}"
+            self._waiting[reply] = answer
+            await self._client.publish(to, body, reply, headers)
+        return answer
+
+    async def _received(self, message: Msg) -> None:
+        # A plain subscriber to the subject may answer too, and that confirms nothing.
+        with suppress(msgspec.DecodeError, KeyError):
+            result = _explain(message)
+            self._waiting.pop(message.subject).set_result(result)
 
 
 def _fault(subject: str, headers: Mapping[str, str], room: int) -> str | None:
@@ -277,8 +308,10 @@ def _fault(subject: str, headers: Mapping[str, str], room: int) -> str | None:
     return None
 
 
-def _explain(error: BaseException | None) -> Exception | None:
-    if isinstance(error, APIError) and error.err_code in _TOO_LARGE:
-        return Refused(f"NATS refused it: {error.description}")
-    assert isinstance(error, Exception | None)
-    return error
+def _explain(message: Msg) -> Exception | None:
+    if (message.headers or {}).get("Status") == "503":
+        return ConnectionError("No stream takes the subject, or its server is away.")
+    error = msgspec.json.decode(message.data, type=_Answer).error
+    if error and error.get("err_code") in _TOO_LARGE:
+        return Refused(f"NATS refused it: {error.get('description')}")
+    return ConnectionError(error.get("description")) if error else None
