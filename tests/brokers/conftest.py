@@ -25,13 +25,13 @@ def nats():
 
 @pytest.fixture
 def kafka(request):
-    with closing(peers.Kafka(needs_mock="outage" in request.fixturenames)) as peer:
+    with closing(peers.Kafka(needs_mock="mocked" in request.fixturenames)) as peer:
         yield peer
 
 
 @pytest.fixture
-def outage():
-    """Asked for by a test that makes its broker fail, which no real Kafka is made to do."""
+def mocked():
+    """Asked for by a test that needs the controls of Kafka's mock, even if there is a real one."""
 
 
 @pytest.fixture(params=["redis", "rabbitmq", "nats", "kafka"])

@@ -186,6 +186,15 @@ class MockCluster:
     def control(self, name, *arguments):
         return self._call(f"mock_{name}", self._cluster, *arguments)
 
+    def produce(self, topic, body, header):
+        """With a header's name as bytes, which the Python client cannot send."""
+        self._call("brokers_add", self._client, self.servers.encode())
+        size, copy = ctypes.c_size_t, 2
+        # Each argument follows its rd_kafka_vtype_t.
+        fields = (1, topic.encode(), 4, body, size(len(body)), 7, copy, 9, header, b"", size(0), 0)
+        self._call("producev", self._client, *fields)
+        self._call("flush", self._client, 30_000)
+
     def close(self):
         self.control("cluster_destroy")
         self._call("destroy", self._client)

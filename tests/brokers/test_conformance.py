@@ -127,7 +127,7 @@ def test_kill_9_loses_nothing_and_repeats_nothing(
     eventually(lambda: broker.unacknowledged() == 0)
 
 
-def test_a_dropped_connection_shows_in_status_and_mends(broker, outage, build):
+def test_a_dropped_connection_shows_in_status_and_mends(broker, mocked, build):
     cut = threading.Event()
 
     def decode(body):  # between a fetch and its acknowledgement
@@ -222,7 +222,7 @@ def test_a_drain_ends_though_the_producer_never_does(broker, build):
     assert drained.unread_sources == 0
 
 
-def test_a_drain_finishes_what_is_stored_when_the_broker_is_away(broker, outage, build):
+def test_a_drain_finishes_what_is_stored_when_the_broker_is_away(broker, mocked, build):
     handler, _ = collector()
     app = build(handler, sources=[broker.source(Event)])
     app.publish(Event(1))
@@ -272,7 +272,7 @@ def test_a_refused_message_dies_alone(broker, build):
     assert sorted(json.loads(body)["n"] for body, _ in broker.take()) == list(range(20))
 
 
-def test_an_outage_kills_nothing_that_is_to_be_sent(broker, outage, build):
+def test_an_outage_kills_nothing_that_is_to_be_sent(broker, mocked, build):
     handler = broker.sender(Event)
     app = build(handler, rules=[thresher.On(Exception).dead_letter()])
     with running(app):

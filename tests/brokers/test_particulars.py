@@ -169,6 +169,14 @@ def test_kafka_a_tombstone_is_dead_until_the_source_can_read_it(kafka, build):
     assert numbers(members) == [7, 8]
 
 
+def test_kafka_a_header_name_that_is_not_utf8_costs_one_record(kafka, mocked, build):
+    kafka.mock.produce(kafka.name, b'{"n":0}', b"\xff")
+    kafka.put(bodies([1]))
+    app = build(collector()[0], sources=[kafka.source(Event)])
+    assert app.drain() == thresher.Drained(handled=1, dead=1)
+    assert next(app.dead_letters.find()).body == b'{"n":0}'
+
+
 def test_kafka_partitions_share_offsets_but_no_identity(kafka, build):
     for partition in range(kafka.PARTITIONS):
         kafka.put(bodies([1, 2]), partition=partition)
@@ -183,7 +191,7 @@ def test_kafka_keys_are_partitioned_as_java_does(kafka, build):
     assert {m.key(): m.partition() for m in kafka.messages()} == {b"21": 0, b"abc": 1}
 
 
-def test_kafka_a_refused_request_is_sent_again_record_by_record(kafka, outage, build):
+def test_kafka_a_refused_request_is_sent_again_record_by_record(kafka, mocked, build):
     errors = (ctypes.c_int * 1)(KafkaError.INVALID_RECORD)
     produce = 0
     kafka.mock.control("push_request_errors_array", produce, ctypes.c_size_t(1), errors)

@@ -163,6 +163,8 @@ class _Reader:
         except KafkaException as error:
             if error.args[0].code() not in _REBALANCED:
                 raise
+            kept = {position.partition for position in self._consumer.assignment()}
+            self._offsets = {p: offset for p, offset in offsets.items() if p in kept}
 
     def caught_up(self) -> bool:
         if self._ends:
@@ -212,14 +214,19 @@ class _Reader:
         return ends
 
     def _record(self, message: Any) -> Record:
-        value, key, headers = message.value(), message.key() or b"", message.headers()
+        value, key = message.value(), message.key() or b""
+        headers, fault = None, None
+        try:
+            headers = message.headers()
+        except (UnicodeError, SystemError):
+            fault = "A header's name is not UTF-8, so the client cannot read its headers."
         return Record(
             key if value is None else value,
             f"{self._topic}:{message.partition()}:{message.offset()}",
             headers and dict(headers),
             # Offsets start again when a topic is deleted and made again.
             f"{message.timestamp()[1]}.{crc32(key):x}",
-            TOMBSTONE if value is None else None,
+            fault or (TOMBSTONE if value is None else None),
             message.offset(),
             str(message.partition()),
         )

@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any, Unpack
 from urllib.parse import unquote
 
@@ -143,17 +144,20 @@ class _Reader(_Channel):
         self._patience = patience
         self._waiting_since: float | None = None
         self._consumer: str | None = None
+        self._prefetch = 0
         self._records: list[Record] = []
         self._fault: str | None = None  # of the delivery that is being read
         self._last_tag = self._fetched_tag = self._acknowledged_tag = 0
         super().__init__({**settings, "frame_handler": self._guard}, self._find_end)
 
     def fetch(self, limit: int, wait: float) -> Sequence[Record]:
+        # A delivery that waited unacknowledged in a long pause would meet consumer_timeout.
+        if not limit or 2 * limit > self._prefetch:  # a consumer's prefetch cannot be changed
+            self._cancel()
         if limit and not self._consumer and self._may_consume():
-            self._channel.basic_qos(0, limit, False)
+            self._prefetch = 2 * limit  # the next fetch arrives while this one is being stored
+            self._channel.basic_qos(0, self._prefetch, False)
             self._consumer = self._channel.basic_consume(self._queue, callback=self._delivered)
-        elif not limit:
-            self._cancel()  # a delivery that waited unacknowledged would meet consumer_timeout
         transport, on_frame = self._connection.transport, self._connection.on_inbound_frame
         with suppress(TimeoutError):
             self._connection.drain_events(LULL if self._records else wait)
@@ -289,7 +293,7 @@ class _Writer(_Channel):
         self._returnable[to, message_id, body].append(at)
 
     def _answered(self, error: Exception | None, tag: int, multiple: bool) -> None:
-        for answered in [t for t in self._unconfirmed if t <= tag] if multiple else [tag]:
+        for answered in list(takewhile(tag.__ge__, self._unconfirmed)) if multiple else [tag]:
             at = self._unconfirmed.pop(answered)
             self._results[at] = self._results[at] or error
 

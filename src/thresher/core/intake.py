@@ -167,12 +167,12 @@ def _as_text(headers: Mapping[Any, Any]) -> dict[str, str]:
 
 def _tenant(headers: Mapping[Any, Any], name: str) -> str | None:
     value = headers.get(name, headers.get(name.encode()))
-    if not isinstance(value, bytes):
-        return None if value is None else _text(value)
-    try:
-        return value.decode()
-    except UnicodeError:
-        raise MessageError(f"The tenant, in the header {name}, is not UTF-8.") from None
+    if value is None:
+        return None
+    tenant = value.decode(errors="replace") if isinstance(value, bytes) else _text(value)
+    if "\N{REPLACEMENT CHARACTER}" in tenant:  # a client may have put it there already
+        raise MessageError(f"The tenant, in the header {name}, is not UTF-8.")
+    return tenant
 
 
 def _kept_headers(headers: Mapping[Any, Any], tenant_header: str | None) -> str | None:

@@ -64,6 +64,7 @@ class Pump:
         self._fetch_size = FIRST_FETCH
         self._allowance = 0  # how many more may be stored before the store is counted again
         self._count_at = 0.0
+        self._storing = False
 
     def run(self) -> None:
         try:
@@ -77,7 +78,8 @@ class Pump:
             self._wake()
 
     def is_full(self) -> bool:
-        return self._count_room() <= 0
+        """If so, the worker has been woken for all that filled the store."""
+        return self._count_room() <= 0 and not self._storing
 
     def _attempt(self) -> bool:
         """Read through one connection. Says whether a drain is done with this source."""
@@ -131,11 +133,16 @@ class Pump:
         return False
 
     def _store(self, records: Sequence[Record]) -> None:
-        while True:
-            with suppress(receipts.Overtaken):
-                self._store_new(records)
-                break
-        self._wake()
+        self._storing = True
+        try:
+            while True:
+                with suppress(receipts.Overtaken):
+                    self._store_new(records)
+                    break
+            self._wake()
+        finally:
+            self._storing = False
+        self._wake()  # a drain may have looked just now
         size = sum([len(record.body) for record in records]) / len(records)
         self._fetch_size = max(1, min(LARGEST_FETCH, int(FETCH_BYTES / (size + 1))))
 
