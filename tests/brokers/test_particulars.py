@@ -170,10 +170,12 @@ def test_kafka_a_tombstone_is_dead_until_the_source_can_read_it(kafka, build):
 
 
 def test_kafka_a_header_name_that_is_not_utf8_costs_one_record(kafka, mocked, build):
+    for partition in range(kafka.PARTITIONS):  # enough ahead of it for Python to optimize the call
+        kafka.put(bodies(range(100)), {"good": "name"}, partition=partition)
     kafka.mock.produce(kafka.name, b'{"n":0}', b"\xff")
     kafka.put(bodies([1]))
     app = build(collector()[0], sources=[kafka.source(Event)])
-    assert app.drain() == thresher.Drained(handled=1, dead=1)
+    assert app.drain() == thresher.Drained(handled=201, dead=1)
     assert next(app.dead_letters.find()).body == b'{"n":0}'
 
 

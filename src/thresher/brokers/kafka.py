@@ -1,6 +1,7 @@
 """Kafka topics, through a consumer group."""
 
 import logging
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -217,7 +218,9 @@ class _Reader:
         value, key = message.value(), message.key() or b""
         headers, fault = None, None
         try:
-            headers = message.headers()
+            # For such a name the client returns a broken list, with an error set. A direct call,
+            # once Python has optimized it, misses the error, and the process would crash.
+            headers = operator.call(message.headers)
         except (UnicodeError, SystemError):
             fault = "A header's name is not UTF-8, so the client cannot read its headers."
         return Record(
