@@ -8,7 +8,7 @@ from thresher.core.messages import DeadLetter, Envelope, Item
 from thresher.core.rules import On, Poison, Probe, RetryLater, Rule
 from thresher.stores.sources import SourceStatus
 from thresher.stores.status import QueueStatus
-from thresher.worker.worker import Drained
+from thresher.worker.totals import Drained
 
 __all__ = [
     "App",

@@ -36,7 +36,7 @@ from thresher.stores.store import Store
 from thresher.worker.history import History
 from thresher.worker.session import Session, working
 from thresher.worker.setup import Middleware, Observer, Setup
-from thresher.worker.worker import Drained
+from thresher.worker.totals import Drained
 
 Lifespan = Callable[["App"], AbstractAsyncContextManager[Any]]
 
@@ -147,7 +147,7 @@ class App:
         with self._around_publish(None):
             ids: list[str] = []
             chunks = self._chunks(messages, tenant, id, delay, expires_in, headers, ids)
-            self._publish_chunks(chunks, connection)
+            self._publish_chunks(chunks, connection, listed=isinstance(messages, list | tuple))
         return ids
 
     async def publish_many_async(
@@ -257,9 +257,13 @@ class App:
             raise ConfigError("publish_many takes an iterable of messages. Use publish for one.")
         return self._router.chunks(messages, tenant, id, *rest)
 
-    def _publish_chunks(self, chunks: Iterator[list[Draft]], connection: Any = None) -> None:
+    def _publish_chunks(
+        self, chunks: Iterator[list[Draft]], connection: Any = None, listed: bool = False
+    ) -> None:
         store = self._store
-        with spooled(chunks) as ready:
+        # A list cannot stall, so a server may store one part of it while the next is encoded.
+        overlap = listed and connection is None and not store.database.one_writer
+        with spooled(chunks, needed=not overlap) as ready:
             if connection is None:
                 store.publish(ready)
             else:

@@ -90,9 +90,8 @@ def test_bounded_every_hot_statement_keeps_to_its_index_on_postgres(
         query = text.rpartition("CURSOR FOR ")[2]
         if table in query:
             limited = {**parameters, "limit": 20} if query != text else parameters
-            cursor.execute("SAVEPOINT explaining", prepare=False)
-            [([found],)] = execute(cursor, f"EXPLAIN (ANALYZE, FORMAT JSON) {query}", limited)
-            cursor.execute("ROLLBACK TO explaining", prepare=False)
+            with cursor.connection.transaction(force_rollback=True):
+                [([found],)] = execute(cursor, f"EXPLAIN (ANALYZE, FORMAT JSON) {query}", limited)
             explained.extend((query, scan) for scan in scans(found["Plan"]))
         return execute(cursor, text, parameters)
 

@@ -231,9 +231,14 @@ class World:
                 call.execute()
             return True
         try:
-            self.check_settlement(worker.commit(call))
+            following = worker.scheduler.relay(call) if self.random.random() < 0.5 else None
+            self.check_settlement(call.commit() if following else worker.commit(call))
         except LeaseLost:
-            assert call.lease.id not in worker.scheduler.running
+            if call.lease.id in worker.scheduler.running:
+                worker.scheduler.finish(call, None)
+        else:
+            if following:
+                self.check_lease(following)
         return True
 
     def _pass_time(self, seconds):

@@ -13,7 +13,7 @@ from thresher.cli.loading import app_argument
 from thresher.cli.logs import log_to
 from thresher.core.policy.pacing import Mode
 from thresher.worker.supervisor import Display, Ready, Supervisor
-from thresher.worker.worker import Drained
+from thresher.worker.totals import Drained
 
 log = logging.getLogger("thresher")
 

@@ -1,12 +1,15 @@
 """Which waiting rows make the next batch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 from thresher.core.handlers import MAX_MEMBERS, AnyHandler
 from thresher.core.messages import Row
 
 MAX_BYTES = 64 * 2**20
+
+_expiry = attrgetter("expires_at")
 
 
 class Hold(NamedTuple):
@@ -45,7 +48,9 @@ class Former:
         heavy = self._max_weight is not None and self._weight >= self._max_weight
         return self.closed or heavy or len(self.items) >= self._size
 
-    def add(self, rows: Iterable[Row], holds: Mapping[str | None, Hold]) -> None:
+    def add(self, rows: list[Row], holds: Mapping[str | None, Hold]) -> None:
+        if not (holds or self._coalesce or self._max_weight) and self._add_all(rows):
+            return
         items, taken, item_of = self.items, self.rows, self._item_of
         for row in rows:
             if row.expires_at is not None and row.expires_at <= self._now:
@@ -80,6 +85,17 @@ class Former:
         # A coalesced batch of `size` items still has room for newer values of its keys.
         self.closed = not self._coalesce and len(items) >= self._size
 
+    def _add_all(self, rows: list[Row]) -> bool:
+        """The usual case, at a third of the cost: every row fits, and is an item."""
+        size = self._bytes + _bytes(rows)
+        room = self._size - len(self.items)
+        if len(rows) > room or size > MAX_BYTES or any(map(_expiry, rows)):
+            return False
+        self.rows += rows
+        self.items += [[row.seq] for row in rows]
+        self._bytes, self.closed = size, len(rows) == room
+        return True
+
     def _is_held_back(self, row: Row, hold: Hold) -> bool:
         if hold.first_blocked is not None and hold.first_blocked < (row.place, row.seq):
             return True
@@ -106,4 +122,4 @@ class Former:
 
 
 def _bytes(rows: list[Row]) -> int:
-    return sum(row.size for row in rows)
+    return sum([row.size for row in rows])

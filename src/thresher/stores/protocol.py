@@ -1,7 +1,7 @@
 """What the queue needs of a database."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -28,6 +28,9 @@ class Transaction(Protocol):
     def insert(self, drafts: Sequence[Draft]) -> None:
         """Store messages in this order, behind all that were committed before."""
 
+    def insert_stream(self, chunks: Iterable[Sequence[Draft]]) -> None:
+        """As `insert`, for many chunks. No other statement may run while they are read."""
+
     def lock(self, queue: str) -> None:
         """Exclude the queue's other claims and settlements until the transaction ends."""
 
@@ -53,6 +56,7 @@ class Database(Protocol):
     """Any method may be called from any thread. Each raises `StoreError` for the driver's."""
 
     clock: Clock
+    one_writer: bool  # an open transaction keeps all other writers waiting
     name: str  # for people, without a password
 
     def read(self) -> AbstractContextManager[Transaction]:

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from tempfile import SpooledTemporaryFile
 
 import msgspec
@@ -14,11 +15,33 @@ from thresher.stores.protocol import Transaction
 
 SPOOL_IN_MEMORY = 16 * 2**20
 
+_token = attrgetter("token")
 _decode_chunk = msgspec.msgpack.Decoder(list[Draft]).decode
 
 
+def is_one_statement(chunks: Iterable[list[Draft]]) -> bool:
+    return isinstance(chunks, list) and len(chunks) == 1 and not _has_ids(chunks[0])
+
+
+def insert_chunks(tx: Transaction, chunks: Iterable[list[Draft]]) -> None:
+    if isinstance(chunks, list):
+        for drafts in chunks:
+            insert(tx, drafts)
+        return
+    for has_ids, run in groupby(chunks, _has_ids):
+        if has_ids:
+            for drafts in run:
+                insert(tx, drafts)
+        else:
+            tx.insert_stream(run)
+
+
+def _has_ids(drafts: Sequence[Draft]) -> bool:
+    return any(map(_token, drafts))
+
+
 def insert(tx: Transaction, drafts: Sequence[Draft]) -> None:
-    if any(draft.token for draft in drafts):
+    if _has_ids(drafts):
         drafts = _drop_repeats(tx, drafts)
     if drafts:
         tx.insert(drafts)
@@ -42,7 +65,7 @@ def _drop_repeats(tx: Transaction, drafts: Sequence[Draft]) -> list[Draft]:
 
 
 @contextmanager
-def spooled(chunks: Iterator[list[Draft]]) -> Iterator[Iterable[list[Draft]]]:
+def spooled(chunks: Iterator[list[Draft]], needed: bool = True) -> Iterator[Iterable[list[Draft]]]:
     """Read all the chunks now, to be stored afterwards, in bounded memory.
 
     The caller's iterable may be slow, fail halfway or use the store itself, so no transaction is
@@ -52,6 +75,9 @@ def spooled(chunks: Iterator[list[Draft]]) -> Iterator[Iterable[list[Draft]]]:
     second = next(chunks, None)
     if first is None or second is None:
         yield [first] if first else []
+        return
+    if not needed:
+        yield chain([first, second], chunks)
         return
     with SpooledTemporaryFile(SPOOL_IN_MEMORY) as spool:
         sizes = []

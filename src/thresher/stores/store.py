@@ -35,10 +35,8 @@ class Store:
 
     def publish(self, chunks: Iterable[list[Draft]], letters: Sequence[DeadRow] = ()) -> None:
         """Store all of them or none."""
-        simple = isinstance(chunks, list) and len(chunks) == 1 and not letters
-        with self.database.publish(simple and not any(d.token for c in chunks for d in c)) as tx:
-            for drafts in chunks:
-                publish.insert(tx, drafts)
+        with self.database.publish(not letters and publish.is_one_statement(chunks)) as tx:
+            publish.insert_chunks(tx, chunks)
             settle.add_letters(tx, letters)
 
     def queue_states(self, queues: list[str]) -> dict[str, QueueState]:
@@ -72,6 +70,14 @@ class Store:
         """Record a call's verdict, or raise `LeaseLost`."""
         with self.database.write(lease.queue) as tx:
             return settle.settle(tx, handler, lease, settlement, mode)
+
+    def settle_and_claim(
+        self, handler: AnyHandler, lease: Lease, settlement: Settlement, scope: str, who: Claimant
+    ) -> tuple[Change, Claim]:
+        """`settle`, then `claim` in the same queue, for the price of one commit."""
+        with self.database.write(lease.queue) as tx:
+            change = settle.settle(tx, handler, lease, settlement, who.mode)
+            return change, claim.Claimer(tx, handler, scope, who, alone=False).claim()
 
     def renew(self, worker: str, queues: list[str], lease: float) -> None:
         """Renew all of a worker's leases, with one write."""

@@ -28,7 +28,7 @@ from thresher.testing.stepper import Stepper
 from thresher.worker import invoke
 from thresher.worker.setup import Report
 from thresher.worker.story import Story
-from thresher.worker.worker import Drained, _Totals
+from thresher.worker.totals import Drained, Totals
 
 # A trigger sees every way of publishing, and forgets what is rolled back.
 _KEEP_PUBLISHED = """
@@ -182,7 +182,7 @@ class Harness:
         """An error is returned: the lifespan would not see it in a worker, and might hide it."""
         __tracebackhide__ = True
         self._check_open()
-        totals, clock = _Totals(), self._clock
+        totals, clock = Totals(), self._clock
         setup = self.app._setup(mode._replace(started_at=clock.now()), [totals, self._story])
         setup.store = self._opened.store
         setup.handlers, setup.random = list(self._handlers.values()), self._random

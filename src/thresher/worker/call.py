@@ -18,6 +18,7 @@ from thresher.core.policy.verdicts import Judge
 from thresher.core.rules import Poison, RetryLater
 from thresher.core.signatures import Need
 from thresher.stores import settle
+from thresher.stores.claim import Claim
 from thresher.stores.settle import Change, LeaseLost, Settlement
 from thresher.worker import invoke
 from thresher.worker.hook import through_hook
@@ -68,17 +69,28 @@ class Call:
         except BaseException as error:
             return self._decide(self._failure(error))
 
+    @property
+    def went_plainly(self) -> bool:
+        """It has run and left nothing to wait for, and its settlement is still to be committed."""
+        verdict = self._settlement.verdict
+        return self._change is None and not (verdict.batches or verdict.retry or verdict.error)
+
     def commit(self) -> Report:
         """Raises `LeaseLost`, or `StoreError`, after which it may be called again."""
-        setup = self._setup
-        if self._change is None:
-            self._change = setup.store.settle(
-                self.handler, self.lease, self._settlement, setup.mode
-            )
-        items = self._values if self._called else None
-        return Report(
-            self.handler, self.lease, self._settlement, self._change, items, self._seconds
+        setup, handler, lease = self._setup, self.handler, self.lease
+        self._change = self._change or setup.store.settle(
+            handler, lease, self._settlement, setup.mode
         )
+        items = self._values if self._called else None
+        return Report(handler, lease, self._settlement, self._change, items, self._seconds)
+
+    def commit_and_claim(self, scope: str) -> Claim:
+        """Settle in the transaction that claims the next call. `commit` then only reports."""
+        setup = self._setup
+        self._change, claim = setup.store.settle_and_claim(
+            self.handler, self.lease, self._settlement, scope, setup.claimant
+        )
+        return claim
 
     def _assemble(self, contents: Contents) -> None:
         lease = self.lease

@@ -9,12 +9,13 @@ from thresher.core.handlers import AnyHandler
 from thresher.core.policy import pacing
 from thresher.core.policy.pacing import Scope
 from thresher.core.policy.state import Kind
+from thresher.stores.claim import Claim
 from thresher.stores.store import SURVEY_PAGE, QueueState
 from thresher.worker.call import Call
 from thresher.worker.setup import Report, Setup
 
 # A busy worker looks for new scopes this often, unless that takes over a twentieth of its time.
-SURVEY_INTERVAL = 0.02
+SURVEY_INTERVAL = 0.05
 
 
 @dataclass
@@ -62,45 +63,65 @@ class Scheduler:
                 return call
         return None
 
+    def relay(self, call: Call) -> Call | None:
+        """If it is simple to, settle this call and lease its handler's next in one commit.
+
+        If there is a next, it takes this one's place. Otherwise `finish` this one as usual.
+        """
+        queue = self._queue_of(call)
+        busy_elsewhere = self._solo or self._awaits_solo or self._is_survey_due(queue)
+        if busy_elsewhere or not call.went_plainly:
+            return None
+        following = self._take(queue, call.commit_and_claim(queue.leads[0]), 0)
+        if following:
+            self.finish(call, None)
+        return following
+
     def finish(self, call: Call, report: Report | None) -> None:
         del self.running[call.lease.id]
         self.busy[call.handler.name] -= 1
         if call is self._solo:
             self._solo = None
         if report and pacing.is_rationed(report.change.queue, call.handler):
-            next(queue for queue in self._queues if queue.handler is call.handler).leads.clear()
+            self._queue_of(call).leads.clear()
+
+    def _queue_of(self, call: Call) -> _Queue:
+        return next(queue for queue in self._queues if queue.handler is call.handler)
 
     def _follow_leads(self, queue: _Queue) -> Call | None:
-        setup, handler = self._setup, queue.handler
+        who = self._setup.claimant
         while queue.leads:
-            scope = queue.leads[0]
             started = self._clock.monotonic()
-            claim = self._store.claim(handler, scope, setup.claimant, alone=not self.running)
-            for observer in setup.observers if claim.expired else ():
-                observer.expired(handler, scope, claim.expired)
-            if claim.needs_solo:
-                self._awaits_solo = queue
-                return None
-            queue.served = queue.leads.popleft()
-            if claim.lease:
-                if not queue.more:
-                    queue.leads.append(scope)
-                call = self.running[claim.lease.id] = Call(setup, handler, claim.lease)
-                self.busy[handler.name] += 1
-                if claim.lease.batch.solo and claim.lease.kind is not Kind.RECOVER:
-                    self._solo = call
+            claim = self._store.claim(queue.handler, queue.leads[0], who, alone=not self.running)
+            call = self._take(queue, claim, self._clock.monotonic() - started)
+            if call or claim.needs_solo or claim.again:
                 return call
-            now = self._clock.monotonic()
-            if claim.again:  # but first let the caller look up, and other queues have a turn
-                queue.leads.append(scope)
-                self.next_at = now
-                return None
-            if claim.ripe_in is not None:
-                rest = min(claim.ripe_in, max(0.05, 10 * (now - started)))
-                queue.resting[scope] = now + rest
-                self._due_at(now + rest)
-            else:  # another worker was quicker, or the scope's next call lies ahead
-                self._due_at(now + claim.due_in)
+        return None
+
+    def _take(self, queue: _Queue, claim: Claim, cost: float) -> Call | None:
+        """Act on a claim for the queue's first lead."""
+        scope, now = queue.leads[0], self._clock.monotonic()
+        for observer in self._setup.observers if claim.expired else ():
+            observer.expired(queue.handler, scope, claim.expired)
+        if claim.needs_solo:
+            self._awaits_solo = queue
+            return None
+        queue.served = queue.leads.popleft()
+        if claim.again or (claim.lease and not queue.more):
+            queue.leads.append(scope)
+        if claim.lease:
+            call = self.running[claim.lease.id] = Call(self._setup, queue.handler, claim.lease)
+            self.busy[queue.handler.name] += 1
+            if claim.lease.batch.solo and claim.lease.kind is not Kind.RECOVER:
+                self._solo = call
+            return call
+        if claim.again:  # but first let the caller look up, and other queues have a turn
+            self._due_at(now)
+        elif claim.ripe_in is not None:
+            queue.resting[scope] = now + min(claim.ripe_in, max(0.05, 10 * cost))
+            self._due_at(queue.resting[scope])
+        else:  # another worker was quicker, or the scope's next call lies ahead
+            self._due_at(now + claim.due_in)
         return None
 
     def _is_survey_due(self, queue: _Queue) -> bool:

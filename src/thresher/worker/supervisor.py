@@ -16,7 +16,7 @@ from thresher.core.errors import StoreError, ThresherError
 from thresher.stores import open_store
 from thresher.stores.records import new_id
 from thresher.stores.store import Store
-from thresher.worker.worker import Drained
+from thresher.worker.totals import Drained
 
 log = logging.getLogger("thresher")
 
@@ -129,7 +129,7 @@ class Supervisor:
 
     def _listen(self) -> None:
         pipes = [child.pipe for child in self._children if not child.pipe.closed]
-        wait([*pipes, *(child.process.sentinel for child in self._children)], timeout=0.1)
+        wait([*pipes, *(child.process.sentinel for child in self._children)], timeout=0.25)
         for child in self._children:
             self._read(child)
             if self._impatient:

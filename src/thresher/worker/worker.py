@@ -5,23 +5,21 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import astuple, dataclass
 from functools import partial
 
 from thresher.core.errors import StoreError
-from thresher.core.handlers import AnyHandler
 from thresher.core.keys import describe_scope
-from thresher.core.messages import DeadRow
 from thresher.stores.settle import LeaseLost
 from thresher.worker.call import Call
 from thresher.worker.heartbeat import Heartbeat
 from thresher.worker.pump import Pump
 from thresher.worker.scheduler import Scheduler
-from thresher.worker.setup import Observer, Report, Setup
+from thresher.worker.setup import Report, Setup
 from thresher.worker.story import Story
 from thresher.worker.threads import Pool, start_thread
+from thresher.worker.totals import Totals
 
 log = logging.getLogger("thresher")
 
@@ -35,46 +33,11 @@ HUNG_GRACE = 2.0
 PUMP_GRACE = 5.0
 
 
-@dataclass
-class Drained:
-    """Counts of members. `left` is what is still stored for the app's handlers."""
-
-    handled: int = 0
-    dead: int = 0
-    discarded: int = 0
-    left: int = 0
-    unread_sources: int = 0  # those whose broker kept the drain from reading to the end
-
-    def __add__(self, other: "Drained") -> "Drained":
-        return Drained(*map(sum, zip(astuple(self), astuple(other), strict=True)))
-
-
-class _Totals(Observer):
-    def __init__(self) -> None:
-        self.counts = Drained()
-        self._lock = threading.Lock()
-
-    def settled(self, report: Report) -> None:
-        verdict = report.settlement.verdict
-        with self._lock:
-            self.counts.handled += len(verdict.handled)
-            self.counts.dead += len(verdict.dead)
-            self.counts.discarded += len(verdict.discarded)
-
-    def expired(self, handler: AnyHandler, scope: str, count: int) -> None:
-        with self._lock:
-            self.counts.discarded += count
-
-    def rejected(self, letters: Sequence[DeadRow]) -> None:
-        with self._lock:
-            self.counts.dead += len(letters)
-
-
 class Worker:
     """`open`, then `run` on a thread of its own. The rest may be called from anywhere."""
 
     def __init__(self, setup: Setup) -> None:
-        self._totals = _Totals()
+        self._totals = Totals()
         self._story = Story()
         setup.observers = [self._totals, self._story, *setup.observers]
         self.setup = setup
@@ -83,6 +46,7 @@ class Worker:
         self._database = setup.store.database
         self._clock = self._database.clock
         self._scheduler = Scheduler(setup)
+        self._scheduling = threading.Lock()
         self._wake = threading.Event()
         self._stopping = threading.Event()
         self._heartbeat = Heartbeat(setup, self._wake.set)
@@ -146,8 +110,9 @@ class Worker:
                 self._wake.clear()
                 woken_at = time.monotonic()
             try:
-                wait = self._dispatch()
-                idle = self.setup.mode.draining and not self._scheduler.running
+                with self._scheduling:
+                    wait = self._dispatch()
+                    idle = self.setup.mode.draining and not self._scheduler.running
                 fed = idle and wait == math.inf and self._is_being_fed()
             except StoreError as error:
                 self._strays = True  # a claim may have committed unheard
@@ -173,7 +138,7 @@ class Worker:
             self._strays = False
         while not self._stopping.is_set() and (call := scheduler.claim()):
             name = call.handler.name
-            self._pools[name].submit(partial(self._perform, call), scheduler.busy[name])
+            self._pools[name].submit(partial(self._work, call), scheduler.busy[name])
             if self._finished:
                 return 0
         now = self._clock.monotonic()
@@ -206,22 +171,43 @@ class Worker:
                 wait = until - report.change.at
                 self._linger_until = max(self._linger_until, self._clock.monotonic() + wait)
 
-    def _perform(self, call: Call) -> None:
-        report = None
+    def _work(self, call: Call | None) -> None:
         self._database.identify(self.setup.id, self.setup.lease)
+        while call:
+            call = self._perform(call)
+
+    def _perform(self, call: Call) -> Call | None:
+        """Run and settle the call. Returns the next for this thread, if it has leased one."""
+        report = following = None
         where = partial(describe_scope, call.lease.queue, call.lease.scope)
         try:
             call.execute()
-            report = self._commit(call)
-            for observer in self.setup.observers if report else ():
-                observer.settled(report)  # type: ignore[arg-type]
+            following = self._relay(call)
+            if report := self._commit(call):
+                for observer in self.setup.observers:
+                    observer.settled(report)
         except LeaseLost:
             log.warning("%s: another worker took over a batch, so this result is void.", where())
         except Exception:
             log.exception("%s: a batch could not be settled.", where())
-        finally:
+        if not following:
             self._finished.append((call, report))
+        has_room = self._scheduler.busy[call.handler.name] < call.handler.concurrency
+        if not following or has_room or (report and report.settlement.follow_ups):
             self._wake.set()
+        return following
+
+    def _relay(self, call: Call) -> Call | None:
+        """In a backlog, this spares each batch one commit and two changes of thread."""
+        if self._stopping.is_set() or not self._scheduling.acquire(blocking=False):
+            return None
+        try:
+            return self._scheduler.relay(call)
+        except StoreError:
+            self._strays = True  # the claim may have committed unheard
+            return None
+        finally:
+            self._scheduling.release()
 
     def _commit(self, call: Call) -> Report | None:
         """The handler has run, so keep its result for as long as the worker lives."""

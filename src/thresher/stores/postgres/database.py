@@ -17,7 +17,7 @@ from thresher.core.errors import ConfigError, StoreError
 from thresher.core.signatures import Need
 from thresher.stores.postgres import schema
 from thresher.stores.postgres.loan import PostgresLoan, finish
-from thresher.stores.postgres.transaction import Execute, PostgresTransaction
+from thresher.stores.postgres.transaction import PLANNER, USE_INDEXES, Execute, PostgresTransaction
 from thresher.stores.protocol import Record
 
 Connection = psycopg.Connection[Any]
@@ -39,9 +39,13 @@ _SETTINGS = (
     "SELECT set_config('synchronous_commit', 'on', true) "
     "WHERE current_setting('synchronous_commit') = 'off'"
 )
+# For reports, which scan and sort.
+_FREE_PLANNER = "; ".join(f"SET LOCAL {name} TO DEFAULT" for name in PLANNER)
 
 
 class Postgres:
+    one_writer = False
+
     def __init__(self, url: str, clock: Clock) -> None:
         self.clock = clock
         self.address = schema.parse_url(url)
@@ -53,6 +57,7 @@ class Postgres:
         self._lock_waiters = threading.Semaphore(LOCK_WAITERS)
         self._thread = threading.local()
         self._idle_loans: dict[tuple[Need, Any], list[PostgresLoan]] = {}
+        self._cursors: dict[Connection, psycopg.Cursor[Any]] = {}
         self._direct = False
         self._durable_by_default = False
         self._notified_at = 0.0
@@ -61,10 +66,15 @@ class Postgres:
     @contextmanager
     def read(self) -> Iterator[PostgresTransaction]:
         with self._connection() as connection:
-            yield self.transaction(partial(_execute, connection.cursor(binary=True)))
+            connection.execute(
+                f"BEGIN ISOLATION LEVEL READ COMMITTED; {_FREE_PLANNER}", prepare=False
+            )
+            yield self._on(connection)
+            connection.commit()
 
     def look(self) -> AbstractContextManager[PostgresTransaction]:
-        return self.write()  # for its planner settings; a commit with no write is not synced
+        # Behind a pooler, settings last only for a transaction.
+        return self._autocommit() if self._direct else self.write()
 
     @contextmanager
     def write(self, queue: str | None = None) -> Iterator[PostgresTransaction]:
@@ -72,10 +82,11 @@ class Postgres:
             nullcontext() if queue is None else self._turn_to_lock(),
             self._connection() as connection,
         ):
+            tx = self._on(connection)
             patience = f"SET LOCAL lock_timeout = {LOCK_TIMEOUT * 1000:.0f}"
-            tx = self.transaction(partial(_execute, connection.cursor(binary=True)))
-            # In one round trip. With no parameters, several statements may share it.
-            begin = f"BEGIN; {self._settings(0)}; {patience}; {tx.opening(queue)}"
+            planner = "" if self._direct else USE_INDEXES
+            # With no parameters, several statements can share one round trip.
+            begin = f"BEGIN; {self._settings(0)}; {patience}; {planner}; {tx.opening(queue)}"
             cursor = connection.execute(begin, prepare=False)
             while cursor.nextset():
                 pass
@@ -85,11 +96,12 @@ class Postgres:
 
     @contextmanager
     def publish(self, single_statement: bool) -> Iterator[PostgresTransaction]:
-        with self.read() if single_statement and self._durable_by_default else self.write() as tx:
+        quick = single_statement and self._durable_by_default
+        with self._autocommit() if quick else self.write() as tx:
             yield tx
         if self._direct and time.monotonic() > self._notified_at + NOTIFY_INTERVAL:
             self._notified_at = time.monotonic()
-            with suppress(StoreError), self.read() as tx:  # the messages are stored either way
+            with suppress(StoreError), self._autocommit() as tx:  # the messages are stored anyway
                 tx.run("notify", channel=self._channel)
 
     @contextmanager
@@ -121,7 +133,7 @@ class Postgres:
                 connection.execute(f'LISTEN "{self._channel}"')
                 wake()
                 while not stop.is_set():
-                    for _ in connection.notifies(timeout=0.2):
+                    for _ in connection.notifies(timeout=0.5):
                         wake()
             stop.wait(1)
 
@@ -168,6 +180,20 @@ class Postgres:
                 "program's own, pass its connection as publish(..., connection=)"
             )
         return StoreError(f"Cannot use the store {self.name}: {cause.rstrip('.')}.")
+
+    @contextmanager
+    def _autocommit(self) -> Iterator[PostgresTransaction]:
+        with self._connection() as connection:
+            yield self._on(connection)
+
+    def _on(self, connection: Connection) -> PostgresTransaction:
+        # A cursor is dear to make, and remembers how to convert its types.
+        cursor = self._cursors.get(connection)
+        if cursor is None:
+            self._cursors = {c: kept for c, kept in self._cursors.copy().items() if not c.closed}
+            cursor = self._cursors[connection] = connection.cursor(binary=True)
+        execute = partial(_execute, cursor)
+        return PostgresTransaction(execute, self.address.schema, self.clock, cursor.copy)
 
     def _settings(self, handler_timeout: float) -> str:
         """The last two end a worker's transaction if the worker freezes or is cut off."""
@@ -243,6 +269,7 @@ class Postgres:
     def _configure(self, connection: Connection) -> None:
         if self._direct:  # PgBouncer before 1.22 has no prepared statements
             connection.prepare_threshold = 2
+            connection.execute("; ".join(f"SET {n} = {v}" for n, v in PLANNER.items()))
 
     def _connect(self) -> Connection:
         return psycopg.connect(**self.address.options, autocommit=True, prepare_threshold=None)

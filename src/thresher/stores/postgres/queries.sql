@@ -1,13 +1,21 @@
 -- name: now
 SELECT NOW()
 
+-- name: clock
+-- The time, and the place in the queue. Keyed messages keep their order if the clock steps back.
+SELECT now, CASE WHEN :keyed THEN CAST(setval('thresher_last_place', greatest(
+    (SELECT last_value FROM thresher_last_place), CAST(floor(now * 1e6) AS bigint)
+)) AS double precision) / 1e6 ELSE now END AS place
+FROM (SELECT NOW() AS now) AS server
+
+-- name: copy
+COPY thresher_messages (queue, scope, state, id, kind, key, token, headers, place, wake_at, sent_at,
+    expires_at, weight, body)
+FROM STDIN (FORMAT BINARY)
+
 -- name: insert
--- Keyed messages keep their order even if the clock steps back.
 WITH clock AS MATERIALIZED (
-    SELECT now, CASE WHEN :keyed THEN CAST(setval('thresher_last_place', greatest(
-        (SELECT last_value FROM thresher_last_place), CAST(floor(now * 1e6) AS bigint)
-    )) AS double precision) / 1e6 ELSE now END AS place
-    FROM (SELECT NOW() AS now) AS server
+    {clock}
 )
 INSERT INTO thresher_messages (queue, scope, state, place, wake_at, id, kind, key, weight, token,
     sent_at, expires_at, headers, body)

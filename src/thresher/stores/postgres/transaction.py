@@ -1,9 +1,10 @@
 """Statements on a PostgreSQL connection, be it Thresher's or the caller's."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from thresher.clock import Clock
@@ -16,11 +17,14 @@ Execute = Callable[[str, dict[str, Any]], list[Record]]
 
 # The tables swing between empty and huge, so their statistics mislead the planner. Every statement
 # of a survey, claim or settlement has an index made for it, and needs planning only once.
-_USE_INDEXES = (
-    "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_sort', 'off', true), "
-    "set_config('enable_bitmapscan', 'off', true), set_config('jit', 'off', true), "
-    "set_config('plan_cache_mode', 'force_generic_plan', true)"
-)
+PLANNER = {
+    "enable_seqscan": "off",
+    "enable_sort": "off",
+    "enable_bitmapscan": "off",
+    "jit": "off",
+    "plan_cache_mode": "force_generic_plan",
+}
+USE_INDEXES = "SELECT " + ", ".join(f"set_config('{n}', '{v}', true)" for n, v in PLANNER.items())
 
 
 @cache
@@ -49,7 +53,10 @@ def lock_number(schema: str, queue: str) -> int:
 
 
 class PostgresTransaction:
-    def __init__(self, execute: Execute, schema: str, clock: Clock) -> None:
+    def __init__(
+        self, execute: Execute, schema: str, clock: Clock, copy: Callable[[str], Any] | None = None
+    ) -> None:
+        self._copy = copy  # only the store's own connections offer COPY
         self._execute = execute
         self._schema = schema
         self._clock = clock
@@ -76,20 +83,34 @@ class PostgresTransaction:
     def insert(self, drafts: Sequence[Draft]) -> None:
         self.run("insert", drafts=list(drafts), keyed=any(draft.key for draft in drafts))
 
+    def insert_stream(self, chunks: Iterable[Sequence[Draft]]) -> None:
+        if self._copy is None:
+            for drafts in chunks:
+                self.insert(drafts)
+            return
+        [(now, place)] = self.run("clock", keyed=True)
+        with self._copy(self._statements["copy"]) as copy:
+            copy.set_types(["text"] * 8 + ["float8"] * 5 + ["bytea"])
+            for d in chain.from_iterable(chunks):
+                due = None if d.delay is None else now + d.delay
+                copy.write_row((
+                    d.queue, d.scope, "scheduled" if d.delay else "ready", d.id, d.kind, d.key,
+                    d.token, d.headers, place + (d.delay or 0), due,
+                    d.sent_at or now, None if d.expires_in is None else now + d.expires_in,
+                    d.weight, d.body,
+                ))  # fmt: skip
+
     def lock(self, queue: str) -> None:
-        self._execute(_USE_INDEXES, {})
-        self.opened(self._execute(self._lock_and_time(queue), {}))
+        self._execute(USE_INDEXES, {})
+        self.opened(self._execute(self.opening(queue), {}))
 
     def opening(self, queue: str | None) -> str:
-        """`lock`, as text to send along with BEGIN. Give its last result to `opened`."""
-        return f"{_USE_INDEXES}; {self._lock_and_time(queue)}"
-
-    def opened(self, rows: list[Record]) -> None:
-        self._now = self._clock.now() if self._clock.virtual else rows[0][0]
-
-    def _lock_and_time(self, queue: str | None) -> str:
+        """A statement that takes the queue's lock and reads the time, for `opened`."""
         now = "SELECT date_part('epoch', clock_timestamp())"
         if queue is None:
             return now
         # This lock ends with the transaction, so it works behind PgBouncer.
         return f"{now} FROM pg_advisory_xact_lock({lock_number(self._schema, queue)})"
+
+    def opened(self, rows: list[Record]) -> None:
+        self._now = self._clock.now() if self._clock.virtual else rows[0][0]

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ from thresher.stores.sqlite.file import LOCK_TIMEOUT, File, connect
 from thresher.stores.sqlite.loan import Connection, SQLiteLoan
 from thresher.stores.sqlite.transaction import SQLiteTransaction
 
-WATCH_INTERVAL = 0.015
+WATCH_INTERVAL = 0.025
 
 _FIXES = {
     sqlite3.SQLITE_BUSY: "Another connection keeps a transaction open. If it is this program's "
@@ -34,6 +35,8 @@ _borrowed: ContextVar[SQLiteLoan | None] = ContextVar("borrowed", default=None)
 
 
 class SQLite:
+    one_writer = True
+
     def __init__(self, path: Path | None, clock: Clock) -> None:
         if sqlite3.sqlite_version_info < (3, 35):
             raise ConfigError(f"SQLite {sqlite3.sqlite_version} is too old. Use 3.35 or later.")
@@ -110,7 +113,8 @@ class SQLite:
         self._on_commit.append(wake)
         seen = None
         try:
-            while not stop.wait(WATCH_INTERVAL if self.path else None):
+            while not stop.wait(0 if self.path else None):
+                time.sleep(WATCH_INTERVAL)  # half the cost of a timed wait, forty times a second
                 with suppress(sqlite3.Error, OSError, StoreError), self._reading:
                     version = self._open_reader().execute("PRAGMA data_version").fetchone()
                     if version != seen:

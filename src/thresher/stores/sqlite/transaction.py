@@ -1,7 +1,7 @@
 """Statements on a SQLite connection, be it Thresher's or the caller's."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import chain
@@ -61,6 +61,10 @@ class SQLiteTransaction:
             statement = _insert_statement(tuple(shared), tuple(varying), count)
             self._cursor.execute(statement, [*shared.values(), *chain.from_iterable(rows[:count])])
             del rows[:count]
+
+    def insert_stream(self, chunks: Iterable[Sequence[Draft]]) -> None:
+        for drafts in chunks:
+            self.insert(drafts)
 
     def lock(self, queue: str) -> None:
         """The write lock already covers every queue."""

@@ -1,0 +1,44 @@
+"""What a worker has settled so far."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+from thresher.core.handlers import AnyHandler
+from thresher.core.messages import DeadRow
+from thresher.worker.setup import Observer, Report
+
+
+@dataclass
+class Drained:
+    """Counts of members. `left` is what is still stored for the app's handlers."""
+
+    handled: int = 0
+    dead: int = 0
+    discarded: int = 0
+    left: int = 0
+    unread_sources: int = 0  # those whose broker kept the drain from reading to the end
+
+    def __add__(self, other: "Drained") -> "Drained":
+        return Drained(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+class Totals(Observer):
+    def __init__(self) -> None:
+        self.counts = Drained()
+        self._lock = threading.Lock()
+
+    def settled(self, report: Report) -> None:
+        verdict = report.settlement.verdict
+        with self._lock:
+            self.counts.handled += len(verdict.handled)
+            self.counts.dead += len(verdict.dead)
+            self.counts.discarded += len(verdict.discarded)
+
+    def expired(self, handler: AnyHandler, scope: str, count: int) -> None:
+        with self._lock:
+            self.counts.discarded += count
+
+    def rejected(self, letters: Sequence[DeadRow]) -> None:
+        with self._lock:
+            self.counts.dead += len(letters)
