@@ -48,7 +48,17 @@ def test_it_installs_and_runs_outside_the_checkout(project, package):
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, project.path / "source")
     offline = ("--no-index", "--no-deps", "--no-build-isolation")
-    succeed(project, sys.executable, "-m", "pip", "install", *offline, "-t", "installed", package(project))
+    succeed(
+        project,
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        *offline,
+        "-t",
+        "installed",
+        package(project),
+    )
     shutil.rmtree(project.path / "source")
 
     project.env["PYTHONPATH"] = str(project.path / "installed")

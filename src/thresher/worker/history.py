@@ -3,8 +3,9 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from thresher.core.messages import DeadRow
 from thresher.stores import history
 from thresher.stores.history import Tally
 from thresher.stores.store import Store
@@ -33,6 +34,11 @@ class History(Observer):
             tally.dead += len(verdict.dead)
             tally.calls += report.items is not None
             tally.items += len(report.items or ())
+
+    def rejected(self, letters: Sequence[DeadRow]) -> None:
+        with self._lock:
+            for letter in letters:
+                self._tallies[letter.queue].dead += 1
 
     def flush(self, store: Store) -> None:
         database = store.database
