@@ -18,13 +18,17 @@ UPDATE thresher_meta SET version = version WHERE false
 -- Keyed messages keep their order even if the clock steps back.
 UPDATE thresher_meta SET last_place = max(last_place, NOW()) RETURNING last_place
 
+-- name: last_seqs
+SELECT value, (SELECT max(seq) FROM thresher_messages WHERE seq BETWEEN value AND value + :width - 1)
+FROM json_each(:starts)
+
 -- name: insert
 -- `SQLiteTransaction.insert` adds the rows to select from.
-INSERT INTO thresher_messages (queue, scope, state, place, wake_at, id, kind, key, weight, token,
-    sent_at, expires_at, headers, body)
-SELECT :queue, :scope, iif(:delay IS NULL, 'ready', 'scheduled'), :place + coalesce(:delay, 0),
-    NOW() + :delay, :id, :kind, :key, :weight, :token, coalesce(:sent_at, NOW()),
-    NOW() + :expires_in, :headers, :body
+INSERT INTO thresher_messages (seq, queue, scope, state, place, wake_at, id, kind, key, weight,
+    token, sent_at, expires_at, headers, body)
+SELECT :seq, :queue, :scope, iif(:delay IS NULL, 'ready', 'scheduled'),
+    :place + coalesce(:delay, 0), NOW() + :delay, :id, :kind, :key, :weight, :token,
+    coalesce(:sent_at, NOW()), NOW() + :expires_in, :headers, :body
 
 -- name: unblock
 UPDATE thresher_messages SET state = 'ready' WHERE seq IN (

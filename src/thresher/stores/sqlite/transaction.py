@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, count
 from math import log2
 from typing import Any
+from zlib import crc32
 
 from msgspec.structs import astuple
 
@@ -26,6 +27,7 @@ STATEMENTS = sql.load_statements(
 
 _FIELDS = Draft.__struct_fields__
 ROWS_PER_INSERT = 250
+RANGE_BITS = 40
 
 
 class SQLiteTransaction:
@@ -53,14 +55,31 @@ class SQLiteTransaction:
                 varying[field] = values
             elif values[0] is not None:
                 shared[field] = values[0]
+        if "" in varying.get("scope", ()):  # rows of no scope are numbered by SQLite, so go apart
+            self.insert([draft for draft in drafts if not draft.scope])
+            self.insert([draft for draft in drafts if draft.scope])
+            return
         if "key" in shared or "key" in varying:
             [(shared["place"],)] = self.run("next_place")
+        if shared.get("scope") != "":
+            varying["seq"] = self._seqs([draft.scope for draft in drafts])
         rows = list(zip(*varying.values(), strict=True)) or [()] * len(drafts)
         while rows:  # in few distinct sizes, so that few statements are prepared
-            count = ROWS_PER_INSERT if len(rows) >= ROWS_PER_INSERT else 2 ** int(log2(len(rows)))
-            statement = _insert_statement(tuple(shared), tuple(varying), count)
-            self._cursor.execute(statement, [*shared.values(), *chain.from_iterable(rows[:count])])
-            del rows[:count]
+            size = ROWS_PER_INSERT if len(rows) >= ROWS_PER_INSERT else 2 ** int(log2(len(rows)))
+            statement = _insert_statement(tuple(shared), tuple(varying), size)
+            self._cursor.execute(statement, [*shared.values(), *chain.from_iterable(rows[:size])])
+            del rows[:size]
+
+    def _seqs(self, scopes: list[str]) -> tuple[int, ...]:
+        """Row ids that keep each scope's rows together, and rise within it.
+
+        In order of arrival, a batch of one tenant among many would rewrite a page for each row.
+        Scopes that share a range are only a little less tidy.
+        """
+        starts = {scope: crc32(scope.encode()) >> 10 << RANGE_BITS for scope in set(scopes)}
+        found = self.run("last_seqs", starts=list(set(starts.values())), width=2**RANGE_BITS)
+        counters = {start: count((last or start) + 1) for start, last in found}
+        return tuple([next(counters[starts[scope]]) for scope in scopes])
 
     def insert_stream(self, chunks: Iterable[Sequence[Draft]]) -> None:
         for drafts in chunks:
@@ -80,10 +99,10 @@ class SQLiteTransaction:
 
 
 @lru_cache(256)
-def _insert_statement(shared: tuple[str, ...], varying: tuple[str, ...], count: int) -> str:
-    sources = dict.fromkeys(_FIELDS, "NULL")
+def _insert_statement(shared: tuple[str, ...], varying: tuple[str, ...], size: int) -> str:
+    sources = dict.fromkeys(("seq", *_FIELDS), "NULL")
     sources.update({field: f"?{n}" for n, field in enumerate(shared, start=1)})
     sources.update({field: f"column{n}" for n, field in enumerate(varying, start=1)})
     row = f"({', '.join('?' * len(varying)) or 0})"
     statement = re.sub(r":(\w+)", lambda name: sources[name[1]], STATEMENTS["insert"])
-    return f"{statement} FROM (VALUES {', '.join([row] * count)})"
+    return f"{statement} FROM (VALUES {', '.join([row] * size)})"
