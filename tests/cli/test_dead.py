@@ -146,3 +146,9 @@ def test_a_mistyped_filter_takes_nothing(app, cli):
     cli("dead discard shop:app -y --tenant", "")  # as from a variable that was not set
 
     assert len(ids(app)) == 4
+
+
+def test_a_repeated_filter_is_refused_and_discards_nothing(app, cli):
+    before = app.dead_letters.count()
+    assert "give it once" in cli("dead discard shop:app --until 30d --until 0s -y", code=2).stderr
+    assert app.dead_letters.count() == before > 0

@@ -214,3 +214,25 @@ def test_wrong_names_move_nothing(shop, cli, desk):
     assert "still a handler" in cli("move shop:app refund new", code=1).stderr
     assert "holds Order messages" in cli("move shop:app old refund", code=1).stderr
     assert app.status()["old"].waiting == 1
+
+
+@pytest.mark.parametrize("dead", [False, True])
+def test_a_class_that_merely_decodes_is_not_taken_for_a_renamed_one(shop, cli, desk, dead):
+    @dataclass
+    class Anything:
+        pass
+
+    @thresher.handler
+    def old(message: Order):
+        raise thresher.Poison(message)
+
+    @thresher.handler
+    def new(message: Anything): ...
+
+    before = shop(old)
+    before.publish(Order(1))
+    assert not dead or before.drain().dead == 1
+    app = shop(new)
+    assert "pass --force" in cli(MOVE, code=1).stderr
+    cli(MOVE, "--force")
+    assert list(app.status()) == ["new"]

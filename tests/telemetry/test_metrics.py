@@ -99,6 +99,14 @@ def test_only_a_worker_reports_the_backlog_and_not_for_ever(make_app, telemetry,
         assert "thresher.backlog" not in telemetry.metrics()
 
 
+def test_two_apps_on_one_provider_both_report_their_backlog(open_app, telemetry):
+    for name in ("first", "second"):
+        app = telemetry(open_app("memory://", thresher.batch(picky.function, name=name)))
+        app.publish(Order(0), delay=1000)
+        app.drain()
+    assert telemetry.by("thresher.backlog", DESTINATION) == {"first": 1, "second": 1}
+
+
 def test_the_manual_lists_the_catalogue():
     page = (Path(__file__).parents[2] / "docs/telemetry.md").read_text()
     assert [metric.name for metric in CATALOGUE if f"| `{metric.name}` |" not in page] == []

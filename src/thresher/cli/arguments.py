@@ -2,7 +2,9 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from datetime import UTC, datetime, timedelta
 
 import click
@@ -28,7 +30,8 @@ class AppCommand(click.Command):
 
 def open_app(spec: str) -> App:
     """The user's app, to be closed when the command ends."""
-    app = load_app(spec)
+    with redirect_stdout(sys.stderr):  # what the module prints must not spoil --json
+        app = load_app(spec)
     click.get_current_context().call_on_close(app.close)
     return app
 

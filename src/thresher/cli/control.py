@@ -41,8 +41,9 @@ def resume(spec: str, handler: str, as_json: bool) -> None:
 @app_argument
 @click.argument("old", type=text)
 @click.argument("new", type=text)
+@click.option("--force", is_flag=True, help="The message class was renamed too.")
 @json_option
-def move(spec: str, old: str, new: str, as_json: bool) -> None:
+def move(spec: str, old: str, new: str, force: bool, as_json: bool) -> None:
     """Give a renamed handler its old messages and dead letters."""
     app = open_app(spec)
     if new not in app.handlers:
@@ -54,7 +55,7 @@ def move(spec: str, old: str, new: str, as_json: bool) -> None:
         )
     _check_queue(app, old)
     with progress_bar("Moving", None):
-        moved = moving.move(app._store, old, app.handlers[new])
+        moved = moving.move(app._store, old, app.handlers[new], force)
     what = f"{counted(moved.messages, 'message')} and {counted(moved.dead, 'dead letter')}"
     report(as_json, f"Moved {what} from {old} to {new}.", **moved._asdict())
 

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import click
@@ -23,15 +24,25 @@ from thresher.stores.browse import Group, Stored
 from thresher.stores.dead import Filters
 
 _TIME = "A UTC time such as 2026-03-01T09:30, or an age such as 2h."
+
+
+def _once(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+    """click would keep the last, and a discard would then take more than was asked."""
+    if len(values) > 1:
+        raise click.BadParameter("give it once.")
+    return values[0] if values else None
+
+
+_filter = partial(click.option, multiple=True, callback=_once)
 _SHARED = [
     app_argument,
     click.argument("named", metavar="[ID]...", nargs=-1, type=text),
-    click.option("--handler", type=text, help="Only this handler's."),
-    click.option("--tenant", type=text, help="Only this tenant's."),
-    click.option("--error-type", type=text, help="Only this class of error, as in KeyError."),
+    _filter("--handler", type=text, help="Only this handler's."),
+    _filter("--tenant", type=text, help="Only this tenant's."),
+    _filter("--error-type", type=text, help="Only this class of error, as in KeyError."),
     click.option("--id", "ids", type=text, multiple=True, help="Only this message. May repeat."),
-    click.option("--since", type=moment, metavar="TIME", help=f"Failed then or later. {_TIME}"),
-    click.option("--until", type=moment, metavar="TIME", help="Failed before then."),
+    _filter("--since", type=moment, metavar="TIME", help=f"Failed then or later. {_TIME}"),
+    _filter("--until", type=moment, metavar="TIME", help="Failed before then."),
     json_option,
 ]
 _dry_run = click.option("--dry-run", is_flag=True, help="Count, and change nothing.")

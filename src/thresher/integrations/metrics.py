@@ -5,8 +5,16 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, get_args
+from weakref import WeakSet
 
-from opentelemetry.metrics import CallbackOptions, Histogram, Meter, Observation
+from opentelemetry.metrics import (
+    CallbackOptions,
+    Histogram,
+    Meter,
+    MeterProvider,
+    Observation,
+    get_meter,
+)
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow
@@ -58,7 +66,9 @@ DESTINATION = "messaging.destination.name"
 class Metrics(Observer):
     """Attributes come from the code alone, never from a message, so series stay few."""
 
-    def __init__(self, meter: Meter, queues: Collection[str]) -> None:
+    def __init__(self, provider: MeterProvider | None, queues: Collection[str]) -> None:
+        meter = get_meter("thresher", meter_provider=provider)
+        self._provider = provider
         self._queues = queues
         self._sent = meter.create_counter(*SENT[:3])
         self._consumed = meter.create_counter(*CONSUMED[:3])
@@ -74,6 +84,7 @@ class Metrics(Observer):
             meter.create_observable_gauge(metric.name, [read], metric.unit, metric.description)
         self._statuses: Mapping[str, QueueStatus] = {}
         self._count_at = self._stale_at = -math.inf
+        _recorders.add(self)
 
     def published(self, copies: Mapping[str, int], seconds: float, error: str | None) -> None:
         failed = {"error.type": error} if error else {}
@@ -147,9 +158,10 @@ class Metrics(Observer):
 
     def _fresh_statuses(self) -> Iterator[tuple[Attributes, QueueStatus]]:
         """Nothing once the store or the worker is gone: an old figure would look like health."""
-        if time.monotonic() < self._stale_at:
-            for name, status in self._statuses.items():
-                yield {DESTINATION: name}, status
+        for recorder in list(_recorders):
+            if recorder._provider is self._provider and time.monotonic() < recorder._stale_at:
+                for name, status in recorder._statuses.items():
+                    yield {DESTINATION: name}, status
 
     def _backlog(self, options: CallbackOptions) -> Iterator[Observation]:
         for queue, status in self._fresh_statuses():
@@ -164,6 +176,10 @@ class Metrics(Observer):
         for queue, status in self._fresh_statuses():
             for state in get_args(State):
                 yield Observation(int(status.state == state), queue | {"thresher.state": state})
+
+
+# A provider keeps only the first callback of a gauge, so that one reports for all of its apps.
+_recorders: WeakSet[Metrics] = WeakSet()
 
 
 def _histogram(meter: Meter, metric: Metric) -> Histogram:

@@ -59,7 +59,7 @@ def instrument(
 
         endpoints = [Endpoint(prometheus_host, prometheus_port)]
         meter_provider = endpoints[0].provider
-    recorder = Metrics(metrics.get_meter("thresher", meter_provider=meter_provider), app.handlers)
+    recorder = Metrics(meter_provider, app.handlers)
     tracer = trace.get_tracer("thresher", tracer_provider=tracer_provider)
     spans = _Spans(app, tracer, recorder, max_links)
     app._router = _CountingRouter(app.handlers.values())
@@ -74,7 +74,13 @@ class _Tally:
 
     def __init__(self) -> None:
         self.ids: Sequence[str] = ()
+        self.messages = 0
         self.copies: Counter[str] = Counter()
+
+    def count(self, messages: Iterable[object]) -> Iterator[object]:
+        for message in messages:
+            self.messages += 1
+            yield message
 
 
 _tally: ContextVar[_Tally | None] = ContextVar("tally", default=None)
@@ -93,7 +99,9 @@ class _CountingRouter(Router):
     ) -> Iterator[list[Draft]]:
         tally = _tally.get() or _Tally()  # a follow-up has none, and is counted when it is settled
         tally.ids = () if ids is None else ids
-        for chunk in super().chunks(messages, tenant, id, delay, expires_in, headers, ids):
+        for chunk in super().chunks(
+            tally.count(messages), tenant, id, delay, expires_in, headers, ids
+        ):
             tally.copies.update([draft.queue for draft in chunk])
             yield chunk
 
@@ -122,7 +130,7 @@ class _Spans:
             finally:
                 _tally.reset(token)
                 if cls is None:
-                    span.set_attribute("messaging.batch.message_count", len(tally.ids))
+                    span.set_attribute("messaging.batch.message_count", tally.messages)
                 elif tally.ids:
                     span.set_attribute("messaging.message.id", tally.ids[0])
                 self._recorder.published(tally.copies, time.perf_counter() - started, failure)

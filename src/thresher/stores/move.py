@@ -11,8 +11,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from thresher.core.errors import ConfigError, DecodeError, ThresherError
+from thresher.core.errors import ConfigError, ThresherError
 from thresher.core.handlers import AnyHandler
+from thresher.core.intake import RAW
 from thresher.core.policy.state import Batch, Health
 from thresher.stores import parking, records
 from thresher.stores.pausing import queue_health, scope_healths
@@ -38,14 +39,14 @@ class _Stored(NamedTuple):
         return list(chain.from_iterable(self.batch.items))
 
 
-def move(store: Store, old: str, handler: AnyHandler) -> Moved:
+def move(store: Store, old: str, handler: AnyHandler, force: bool) -> Moved:
     new = handler.name
     store.reap()  # there may be no worker left to free the leases of one that died
     with store.database.write(min(old, new)) as tx:
         tx.lock(max(old, new))
         if any(stored.running for stored in _batches(tx, old)):
             raise _busy(old, f"{old} has running calls")
-        _check_classes(tx, old, handler)
+        _check_classes(tx, old, handler, force)
         for queue in (old, new):
             _hold_loose_rows(tx, queue)
         overtaking = {old: _overtaking(tx, old, new), new: _overtaking(tx, new, old)}
@@ -77,18 +78,18 @@ def _busy(queue: str, cause: str) -> ThresherError:
     )
 
 
-def _check_classes(tx: Transaction, old: str, handler: AnyHandler) -> None:
-    """A class of another name passes for a renamed one if its newest message decodes."""
+def _check_classes(tx: Transaction, old: str, handler: AnyHandler, force: bool) -> None:
+    """Decoding proves little, for unknown fields are ignored: a refund may pass for a charge."""
     taken = {cls.__name__ for cls in handler.classes}
-    for kind, body in tx.run("kinds_of_queue", queue=old):
-        if (name := kind.removeprefix("*")) not in taken:
-            try:
-                handler.decode(kind, body)
-            except DecodeError:
-                raise ConfigError(
-                    f"Nothing was moved, because {old} holds {name} messages and {handler.name} "
-                    f"takes {' or '.join(sorted(taken))}. Name the handler that replaces {old}."
-                ) from None
+    for (kind,) in tx.run("kinds_of_queue", queue=old):
+        name = kind.removeprefix("*")
+        may_be_renamed = name != kind and len(taken) == 1
+        if name not in taken and not kind.startswith(RAW) and not (force and may_be_renamed):
+            hint = " If the class was renamed too, pass --force." if may_be_renamed else ""
+            raise ConfigError(
+                f"Nothing was moved, because {old} holds {name} messages and {handler.name} takes "
+                f"{' or '.join(sorted(taken))}. Name the handler that replaces {old}.{hint}"
+            )
 
 
 def _hold_loose_rows(tx: Transaction, queue: str) -> None:

@@ -32,9 +32,9 @@ from thresher.worker.totals import Drained, Totals
 
 # A trigger sees every way of publishing, and forgets what is rolled back.
 _KEEP_PUBLISHED = """
-CREATE TEMP TABLE thresher_published (queue, kind, body);
+CREATE TEMP TABLE thresher_published (queue, id, kind, body);
 CREATE TEMP TRIGGER thresher_keep AFTER INSERT ON thresher_messages
-BEGIN INSERT INTO thresher_published VALUES (new.queue, new.kind, new.body); END;
+BEGIN INSERT INTO thresher_published VALUES (new.queue, new.id, new.kind, new.body); END;
 """
 
 _Errors = tuple[type[BaseException], ...]
@@ -218,7 +218,7 @@ class Harness:
             items = list(report.items)
             self.calls.append(Call(name, items, contents.tenant, error, at, contents.envelopes))
         drafts = report.settlement.follow_ups
-        self.follow_ups += self._decode((d.queue, d.kind, d.body) for d in drafts)
+        self.follow_ups += self._decode((d.queue, d.id, d.kind, d.body) for d in drafts)
         hook_errors, self._hook_errors = self._hook_errors, []
         if error is not None:
             self._judge(error, f"the handler {name}")
@@ -238,14 +238,14 @@ class Harness:
         )
         raise error.with_traceback(_without_engine(error.__traceback__))
 
-    def _decode(self, copies: Iterable[tuple[str, str, bytes]]) -> list[Any]:
+    def _decode(self, copies: Iterable[tuple[str, str, str, bytes]]) -> list[Any]:
         """Each message once, though every handler of its class has a copy."""
-        messages = []
-        for queue, kind, body in copies:
-            handler = self.app.handlers[queue]
-            message = handler.decode(kind, body)
-            if self.app._router.handlers_of(type(message))[0] is handler:
-                messages.append(message)
+        messages, last, queues = [], None, set[str]()
+        for queue, message_id, kind, body in copies:
+            if (message_id, body) != last or queue in queues:
+                messages.append(self.app.handlers[queue].decode(kind, body))
+                last, queues = (message_id, body), set()
+            queues.add(queue)
         return messages
 
     def _name(self, handler: AnyHandler | str) -> str:

@@ -8,10 +8,9 @@ DELETE FROM thresher_scopes WHERE queue = :queue
 SELECT id, scope, state, loose, batch FROM thresher_batches WHERE queue = :queue
 
 -- name: kinds_of_queue
--- Each class in the queue, with the body of its newest message.
-SELECT kind, body FROM thresher_messages WHERE seq IN (
-    SELECT max(seq) FROM thresher_messages WHERE queue = :queue GROUP BY kind
-)
+SELECT kind FROM thresher_messages WHERE queue = :queue GROUP BY kind
+UNION
+SELECT kind FROM thresher_dead WHERE queue = :queue GROUP BY kind
 
 -- name: has_held_keys
 SELECT 1 FROM thresher_messages WHERE queue = :queue AND state = 'held' AND key IS NOT NULL LIMIT 1
