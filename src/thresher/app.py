@@ -147,7 +147,9 @@ class App:
         with self._around_publish(None):
             ids: list[str] = []
             chunks = self._chunks(messages, tenant, id, delay, expires_in, headers, ids)
-            self._publish_chunks(chunks, connection, listed=isinstance(messages, list | tuple))
+            self._publish_chunks(
+                chunks, connection, listed=isinstance(messages, list | tuple) and id is None
+            )
         return ids
 
     async def publish_many_async(

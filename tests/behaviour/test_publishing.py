@@ -101,7 +101,7 @@ def test_concurrent_publishers_share_commits_and_lose_nothing(make_app, monkeypa
     spy = Spy()
     app = make_app(spy.handler)
     commits, store = [], app._store.publish
-    monkeypatch.setattr(app._store, "publish", lambda chunks: commits.append(store(chunks)))
+    monkeypatch.setattr(app._store, "publish", lambda *a, **k: commits.append(store(*a, **k)))
 
     async def main():
         await asyncio.gather(*map(app.publish_async, jobs(100)))

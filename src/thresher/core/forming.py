@@ -33,6 +33,7 @@ class Former:
         self.expired: list[Row] = []
         self.absorbed: list[str] = []  # keys whose suspect has joined
         self.closed = False  # no further row can join
+        self.exhausted = False  # no further row is ready
         self._coalesce = handler.coalesce_by is not None
         self.wanted = size + self._coalesce  # one more row shows whether it closes
         self._max_weight = handler.max_weight
@@ -47,6 +48,10 @@ class Former:
     def full(self) -> bool:
         heavy = self._max_weight is not None and self._weight >= self._max_weight
         return self.closed or heavy or len(self.items) >= self._size
+
+    @property
+    def passed(self) -> int:
+        return len(self.blocked) + len(self.expired)
 
     def add(self, rows: list[Row], holds: Mapping[str | None, Hold]) -> None:
         if not (holds or self._coalesce or self._max_weight) and self._add_all(rows):

@@ -11,6 +11,7 @@ from typing import Any
 from thresher.core.errors import ConfigError
 from thresher.core.messages import Draft
 from thresher.stores import publish
+from thresher.stores.committer import on_own_thread
 from thresher.stores.protocol import Database, Record, Transaction
 from thresher.stores.sqlite.database import SQLite
 from thresher.stores.sqlite.join import join as join_sqlite
@@ -27,7 +28,7 @@ def publish_in(database: Database, connection: Any, chunks: Chunks) -> None:
 async def publish_in_async(database: Database, connection: Any, chunks: Chunks) -> None:
     library = _library(connection)
     if library == "sqlalchemy" and _is_async(connection):
-        if not isinstance(database, SQLite):
+        if getattr(database, "identity", ...) is None:  # PostgreSQL, not yet reached
             await asyncio.to_thread(_connect, database)  # run_sync runs on the loop
         session = connection if hasattr(connection, "run_sync") else connection()
         await session.run_sync(lambda plain: publish_in(database, plain, chunks))
@@ -37,7 +38,7 @@ async def publish_in_async(database: Database, connection: Any, chunks: Chunks) 
         await sync_to_async(publish_in)(database, connection, chunks)
     elif library == "psycopg":
         loop = asyncio.get_running_loop()
-        sending = loop.run_in_executor(None, _insert, _join(database, connection, loop), chunks)
+        sending = on_own_thread(_insert, _join(database, connection, loop), chunks)
         try:
             await asyncio.shield(sending)
         except asyncio.CancelledError:

@@ -1,26 +1,30 @@
-"""Leasing a scope's next call. `pacing.plan` says which call; this finds its rows."""
+"""Leasing a scope's next call. `pacing.plan` says which call; this finds its rows.
+
+A new batch is loose: its lease lists its rows, and they stay in the ready index, unwritten. Most
+are deleted from there. They are marked as held only if they get in the way of another claim.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import chain, starmap
+from collections.abc import Iterable
+from itertools import chain
 from random import Random
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from thresher.core.forming import Former, Hold
-from thresher.core.handlers import MAX_MEMBERS, AnyHandler
+from thresher.core.forming import Former
+from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Row
 from thresher.core.policy import pacing
 from thresher.core.policy.pacing import Mode, Move, Scope
 from thresher.core.policy.state import Batch, Health, Kind, Lease
 from thresher.core.policy.verdicts import call_size
 from thresher.stores import parking, records
+from thresher.stores.gather import Gatherer, position, rows_of
 from thresher.stores.protocol import Record, Transaction
 
-PAGE = 1_000
 # One claim parks, wakes or expires about this many rows, so that it holds the lock briefly.
 MAX_CHORES = 5_000
 # A random scout is drawn from this many of the newest rows.
@@ -80,12 +84,18 @@ class Claimer:
         self._scope: Scope
         self._queue: Health
         self._move: Move
+        self._has_loose = False
 
     def claim(self) -> Claim:
-        tx, handler = self._tx, self._handler
+        tx = self._tx
         if not self._look():
             return Claim(again=True)
-        move = pacing.plan(self._scope, self._queue, handler, self._who.mode, tx.now)
+        move = pacing.plan(self._scope, self._queue, self._handler, self._who.mode, tx.now)
+        if self._has_loose:
+            if move and move.kind is Kind.FRESH and move.at <= tx.now and self._fresh_beside(move):
+                return self._result
+            self._tighten()
+            return self.claim()
         if move is None or move.at > tx.now:
             return Claim(due_in=move.at - tx.now if move else math.inf)
         self._move = move
@@ -102,71 +112,49 @@ class Claimer:
         return self._result
 
     def _look(self) -> bool:
-        """Read the scope, once every row in the ready index is free to take."""
+        """Read the scope. Says False if more rows are due than one claim should wake."""
         tx = self._tx
         parameters = scope_parameters(self._handler, self._who.mode, tx.now)
         [(health, wake_at, loose, *scope)] = tx.run("scope", scope=self._name, **parameters)
-        due = wake_at is not None and wake_at <= tx.now
-        if due and not wake_rows(tx, self._handler):
-            return False
-        if loose:
-            # A new batch is leased without writing to its rows, and a lone worker deletes them
-            # before it looks again. Only a second claim in the scope pays to move them aside.
-            batches = [records.read_batch(b) for (b,) in tx.run("tighten_batches", **self._where)]
-            seqs = [seq for batch in batches for item in batch.items for seq in item]
-            tx.run("set_state", state="held", seqs=seqs)
-        if due or loose:
-            return self._look()
+        if wake_at is not None and wake_at <= tx.now:
+            return wake_rows(tx, self._handler) and self._look()
         self._queue, self._scope = records.read_health(health), records.read_scope(tuple(scope))
+        self._has_loose = bool(loose)
         return True
+
+    def _fresh_beside(self, move: Move) -> bool:
+        """In a backlog, lease a full batch by reading past the loose ones. It writes to no row."""
+        handler, loose = self._handler, self._tx.run("loose_batches", **self._where)
+        seqs = _members(batch for batch, _ in loose)
+        if len(seqs) > MAX_CHORES:
+            return False
+        running = chain.from_iterable(records.read_keys(keys) for _, keys in loose)
+        gatherer = Gatherer(self._tx, handler, self._name, running)
+        former = gatherer.gather("ready_rows_beside", handler.size, handler.size, skip=seqs)
+        if not former.closed or former.expired:
+            return False
+        self._move = move
+        self._lease_new(former)
+        return True
+
+    def _tighten(self) -> None:
+        """Take the loose batches' rows out of the ready index."""
+        batches = self._tx.run("tighten_batches", **self._where)
+        self._tx.run("set_state", state="held", seqs=_members(batch for (batch,) in batches))
 
     def _fresh(self) -> None:
         handler = self._handler
-        former = Former(handler, handler.size, self._tx.now)
-        if handler.key_by or handler.size > PAGE or self._result.expired:
-            complete = self._fill(former, "ready_rows")
-        else:  # one statement, where a stream would take three
-            former.add(self._rows("ready_rows", limit=handler.size, **self._where), {})
-            if former.expired:
-                self._do_chores(former)
-                return self._fresh()
-            complete = True
-        if not self._do_chores(former) or not complete:
+        gatherer = Gatherer(self._tx, handler, self._name)
+        former = gatherer.gather("ready_rows", handler.size, MAX_CHORES)
+        if not self._do_chores(former):
             self._result.again = True
-            return None
+            return
         scope = replace(self._scope, oldest=former.rows[0].place, full=former.full)
         ripe_at = pacing.ripe_at(scope, handler, self._who.mode, self._tx.now)
         if ripe_at <= self._tx.now:
-            return self._lease_new(former)
-        self._result.ripe_in = ripe_at - self._tx.now
-        return None
-
-    def _fill(self, former: Former, statement: str, **parameters: Any) -> bool:
-        """Feed the former until it closes or the rows end. Says whether either happened."""
-        tx, handler = self._tx, self._handler
-        parked = parking.parked_keys(tx, handler.name, self._name) if handler.key_by else set()
-        holds: dict[str | None, Hold] = {}
-        looked_up: set[str | None] = {None}
-        limit = MAX_MEMBERS + MAX_CHORES + PAGE + 1
-        with tx.stream(statement, limit=limit, **self._where, **parameters) as fetch:
-            for wanted in _page_sizes(former.wanted):
-                rows = list(starmap(Row, fetch(wanted)))
-                if parked is None or parked:
-                    keys = {row.key for row in rows} - looked_up
-                    looked_up |= keys
-                    holds.update(self._holds(keys if parked is None else keys & parked))
-                former.add(rows, holds)
-                if former.closed or len(rows) < wanted:
-                    return True
-                if len(former.blocked) + len(former.expired) >= MAX_CHORES:
-                    break
-        return False
-
-    def _holds(self, keys: set[Any]) -> Iterator[tuple[str, Hold]]:
-        found = self._tx.run("holds", keys=list(keys), **self._where) if keys else []
-        for key, held, place, seq, suspect in found:
-            older = suspect and self._rows_of(records.read_batch(suspect).items)
-            yield key, Hold(bool(held), None if seq is None else (place, seq), older)
+            self._lease_new(former)
+        else:
+            self._result.ripe_in = ripe_at - self._tx.now
 
     def _do_chores(self, former: Former) -> bool:
         """Park and expire what the former passed over. Says whether its batch still stands."""
@@ -177,7 +165,7 @@ class Claimer:
             parking.remove(tx, [row.seq for row in expired], [r.token for r in expired if r.token])
             parking.unblock(tx, self._handler, self._name, [row.key for row in expired])
             self._result.expired += len(expired)
-        return bool(former.rows)
+        return bool(former.rows) and (former.closed or former.exhausted)
 
     def _scout(self) -> None:
         tx, random = self._tx, self._who.random
@@ -193,14 +181,16 @@ class Claimer:
         return self._resume(tx.run("batch", id=picked)[0], newest)
 
     def _scout_ready(self, skip: int) -> None:
-        [row] = self._rows("ready_row_from_newest", skip=skip, **self._where)
-        former = Former(self._handler, 1, self._tx.now)
-        complete = True
-        if row.key is None or not self._handler.key_by:
+        tx, handler = self._tx, self._handler
+        row = Row(*tx.run("ready_row_from_newest", skip=skip, **self._where)[0])
+        if row.key is None or not handler.key_by:
+            former = Former(handler, 1, tx.now)
             former.add([row], {})
+            former.exhausted = True
         else:
-            complete = self._fill(former, "ready_rows_of_key", key=row.key)
-        if self._do_chores(former) and complete:
+            gatherer = Gatherer(tx, handler, self._name)
+            former = gatherer.gather("ready_rows_of_key", 1, MAX_CHORES, key=row.key)
+        if self._do_chores(former):
             self._lease_new(former)
         else:
             self._result.again = True
@@ -210,7 +200,7 @@ class Claimer:
         if former.absorbed:
             self._tx.run("drop_suspects", keys=former.absorbed, **self._where)
             self._tx.run("set_state", state="ready", seqs=[row.seq for row in rows])  # all loose
-            rows.sort(key=_position)
+            rows.sort(key=position)
         keys = {row.seq: row.key for row in rows if row.key} if self._handler.order_by else {}
         self._lease(Batch(records.new_id(), former.items), rows, keys, loose=True)
 
@@ -229,7 +219,7 @@ class Claimer:
             tx.run("set_state", state="ready", seqs=requeued)
             if rest:
                 records.add_batch(tx, self._handler.name, self._name, rest)
-        rows = self._rows_of(batch.items[: call_size(batch)])
+        rows = rows_of(tx, batch.items[: call_size(batch)])
         self._lease(batch, rows, keys, hung=bool(hung))
 
     def _lease(
@@ -250,6 +240,7 @@ class Claimer:
         lease_id = records.add_batch(
             tx, queue, self._name, batch,
             owner=self._who.id, lease=self._who.lease, calling=len(rows), loose=loose,
+            keys=[row.key for row in rows if row.key] if loose else [],
         )  # fmt: skip
         self._result.lease = Lease(
             id=lease_id,
@@ -267,21 +258,7 @@ class Claimer:
             hung=hung,
         )
 
-    def _rows(self, statement: str, **parameters: Any) -> list[Row]:
-        found: list[Record] = self._tx.run(statement, **parameters)
-        return list(starmap(Row, found))
 
-    def _rows_of(self, items: list[list[int]]) -> list[Row]:
-        return sorted(self._rows("rows", seqs=list(chain.from_iterable(items))), key=_position)
-
-
-def _position(row: Row) -> tuple[float, int]:
-    return row.place, row.seq
-
-
-def _page_sizes(first: int) -> Iterator[int]:
-    """What a batch needs if no row is passed over or merged, and then more and more."""
-    yield min(first, PAGE)
-    size = 64
-    while True:
-        yield (size := min(2 * size, PAGE))
+def _members(stored_batches: Iterable[str]) -> list[int]:
+    items = chain.from_iterable(records.read_batch(batch).items for batch in stored_batches)
+    return list(chain.from_iterable(items))

@@ -2,12 +2,17 @@
 
 import asyncio
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from thresher.core.errors import StoreError
 from thresher.core.messages import Draft
 from thresher.core.routing import CHUNK_BYTES
+from thresher.stores.protocol import Contended
 from thresher.stores.store import Store
 
 
@@ -51,13 +56,16 @@ class Committer:
                 if self._open is group:
                     self._open = _Group()
         if mine:
-            self._write(group)
+            with suppress(Contended):
+                self._write(group)
+        if isinstance(group.error, Contended):  # one of them must wait, and the others need not
+            self._store.publish([drafts])
         elif group.error:
             raise StoreError(str(group.error) or "The commit was interrupted.") from group.error
 
     def _write(self, group: _Group) -> None:
         try:
-            self._store.publish([group.drafts])
+            self._store.publish([group.drafts], hurry=True)
         except BaseException as error:
             group.error = error
             raise
@@ -73,7 +81,10 @@ class Committer:
         waiting.entries.append((drafts, future))
         if waiting.task is None:
             waiting.task = loop.create_task(self._flush(waiting))
-        await future
+        try:
+            await future
+        except Contended:
+            await on_own_thread(self._store.publish, [drafts])
 
     async def _flush(self, waiting: _Waiting) -> None:
         entries = []
@@ -82,7 +93,9 @@ class Committer:
                 entries, waiting.entries = waiting.entries, []
                 error = None
                 try:
-                    await asyncio.to_thread(self._store.publish, _chunks([d for d, _ in entries]))
+                    await asyncio.to_thread(
+                        self._store.publish, _chunks([d for d, _ in entries]), True
+                    )
                 except Exception as failure:
                     error = failure
                 for _, future in entries:
@@ -92,6 +105,14 @@ class Committer:
             for _, future in entries + waiting.entries:  # only if this task was cancelled
                 future.cancel()
             waiting.entries, waiting.task = [], None
+
+
+def on_own_thread(function: Callable[..., None], *arguments: Any) -> asyncio.Future[None]:
+    """For what may wait on another task's transaction. Such waits could fill a shared executor."""
+    executor = ThreadPoolExecutor(1, "thresher-publish")
+    future = asyncio.wrap_future(executor.submit(function, *arguments))
+    executor.shutdown(wait=False)
+    return future
 
 
 def _chunks(publishes: list[list[Draft]]) -> list[list[Draft]]:

@@ -6,10 +6,15 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from thresher.clock import Clock
+from thresher.core.errors import StoreError
 from thresher.core.messages import Draft
 from thresher.core.signatures import Need
 
 Record = tuple[Any, ...]
+
+
+class Contended(StoreError):
+    """Another transaction holds an id. Nothing was stored, and it is worth trying again."""
 
 
 class Transaction(Protocol):
@@ -68,8 +73,10 @@ class Database(Protocol):
     def write(self, queue: str | None = None) -> AbstractContextManager[Transaction]:
         """A transaction that is durable when it exits. It holds the queue's lock, if named."""
 
-    def publish(self, single_statement: bool) -> AbstractContextManager[Transaction]:
-        """As `write`, and then wakes the workers."""
+    def publish(
+        self, single_statement: bool, hurry: bool = False
+    ) -> AbstractContextManager[Transaction]:
+        """As `write`, and then wakes the workers. In a `hurry`, it does not wait for an id."""
 
     def lend(self, need: Need, timeout: float, loop: Any) -> AbstractContextManager[Loan]:
         """As `write`, for a handler. A commit that the handler's writes fail raises as it is."""

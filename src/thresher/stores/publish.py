@@ -3,9 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain, groupby
 from operator import attrgetter
 from tempfile import SpooledTemporaryFile
+from typing import IO
 
 import msgspec
 
@@ -58,7 +60,7 @@ def _drop_repeats(tx: Transaction, drafts: Sequence[Draft]) -> list[Draft]:
         by_copies[copies].append(token)
     new: set[str] = set()
     for copies, tokens in by_copies.items():
-        tokens.sort()  # publishers that lock in the same order cannot deadlock
+        tokens.sort()  # publishers that lock in the same order seldom deadlock
         tx.run("forget_ids", tokens=tokens)
         new.update(token for (token,) in tx.run("remember_ids", tokens=tokens, copies=copies))
     return [d for d in drafts if not d.token or (d.token in new and first[d.token, d.queue] is d)]
@@ -89,5 +91,17 @@ def spooled(chunks: Iterator[list[Draft]], needed: bool = True) -> Iterator[Iter
                     f"Cannot buffer the messages in a temporary file: {error}. Nothing was "
                     "stored. Free some space, or set TMPDIR."
                 ) from error
-        spool.seek(0)
-        yield chain([first], (_decode_chunk(spool.read(size)) for size in sizes))
+        yield _Spool(first, spool, sizes)
+
+
+@dataclass
+class _Spool:
+    first: list[Draft]
+    file: IO[bytes]
+    sizes: list[int]
+
+    def __iter__(self) -> Iterator[list[Draft]]:
+        self.file.seek(0)
+        yield self.first
+        for size in self.sizes:
+            yield _decode_chunk(self.file.read(size))

@@ -1,6 +1,7 @@
 """The failure policy's state, to and from its rows."""
 
 import secrets
+from collections.abc import Sequence
 
 import msgspec
 
@@ -14,6 +15,7 @@ HEALTH_MEMORY = 3600
 _encode = msgspec.json.Encoder().encode
 _decode_health = msgspec.json.Decoder(Health).decode
 read_batch = msgspec.json.Decoder(Batch).decode
+read_keys = msgspec.json.Decoder(list[str]).decode
 
 
 def new_id() -> str:
@@ -53,6 +55,7 @@ def add_batch(
     lease: float = 0,
     calling: int = 0,
     loose: bool = False,
+    keys: Sequence[str] = (),
 ) -> str:
     """Store a batch under a new id. That id is the fence: a lease is valid while it exists."""
     batch_id = new_id()
@@ -67,6 +70,7 @@ def add_batch(
         due_at=tx.now + lease if owner else batch.due_at,
         tick=batch.tick,
         key=key,
+        keys=_encode(keys).decode(),
         members=sum(map(len, batch.items)),
         calling=calling,
         last_seq=batch.items[-1][-1],

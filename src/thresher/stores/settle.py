@@ -1,7 +1,6 @@
 """Recording a verdict: every member's fate, and the follow-up messages, in one transaction."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
@@ -24,6 +23,11 @@ class Settlement(Struct):
     follow_ups: list[Draft] = field(default_factory=list)
     error: str | None = None  # what `status` shows as the last error
 
+    @property
+    def may_wait(self) -> bool:
+        """A follow-up with an id waits for any open transaction that has published that id."""
+        return any(draft.token for draft in self.follow_ups)
+
 
 class Change(Struct):
     """The health of a scope and of its handler, before and after a settlement."""
@@ -35,6 +39,15 @@ class Change(Struct):
     queue: Health
 
 
+def lock_and_settle(
+    tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: pacing.Mode
+) -> Change:
+    """The follow-ups go first, so that the queue's lock is not held while they wait."""
+    publish.insert(tx, settlement.follow_ups)
+    tx.lock(lease.queue)
+    return settle(tx, handler, lease, replace(settlement, follow_ups=[]), mode)
+
+
 def settle(
     tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: pacing.Mode
 ) -> Change:
@@ -43,7 +56,8 @@ def settle(
     if not dropped:
         raise LeaseLost
     change = _record_health(tx, handler, lease, settlement, mode)
-    add_letters(tx, settlement.letters)
+    for letter in settlement.letters:
+        tx.run("add_dead", **asdict(letter))
     all_handled = len(verdict.handled) == len(lease.rows)
     gone = verdict.handled
     rows = lease.rows
@@ -66,11 +80,6 @@ def settle(
             _supersede(tx, lease, keys if all_handled else _handled_keys(lease, verdict))
     publish.insert(tx, settlement.follow_ups)
     return change
-
-
-def add_letters(tx: Transaction, letters: Sequence[DeadRow]) -> None:
-    for letter in letters:
-        tx.run("add_dead", **asdict(letter))
 
 
 def _record_health(

@@ -2,20 +2,21 @@
 
 import os
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import DeadRow, Draft
+from thresher.core.messages import Draft
 from thresher.core.policy.pacing import Mode, Scope
 from thresher.core.policy.state import Health, Lease
 from thresher.stores import claim, publish, records, settle
 from thresher.stores.claim import Claim, Claimant
-from thresher.stores.protocol import Database
+from thresher.stores.protocol import Contended, Database
 from thresher.stores.settle import Change, Settlement
 
 SURVEY_PAGE = 1_000
 PURGE_CHUNK = 5_000
+DEADLOCK_TRIES = 5
 
 
 class QueueState(NamedTuple):
@@ -33,11 +34,16 @@ class Store:
         with self.database.read() as tx:
             return tx.now
 
-    def publish(self, chunks: Iterable[list[Draft]], letters: Sequence[DeadRow] = ()) -> None:
-        """Store all of them or none."""
-        with self.database.publish(not letters and publish.is_one_statement(chunks)) as tx:
-            publish.insert_chunks(tx, chunks)
-            settle.add_letters(tx, letters)
+    def publish(self, chunks: Iterable[list[Draft]], hurry: bool = False) -> None:
+        """Store all of them or none. Chunks with ids must be readable more than once."""
+        for retries_left in reversed(range(1 if hurry else DEADLOCK_TRIES)):
+            try:
+                with self.database.publish(publish.is_one_statement(chunks), hurry) as tx:
+                    return publish.insert_chunks(tx, chunks)
+            except Contended:  # two bulk publishes have met the same ids in different orders
+                if not retries_left:
+                    raise
+        return None
 
     def queue_states(self, queues: list[str]) -> dict[str, QueueState]:
         """The one statement that an idle worker repeats."""
@@ -68,6 +74,9 @@ class Store:
         self, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: Mode
     ) -> Change:
         """Record a call's verdict, or raise `LeaseLost`."""
+        if settlement.may_wait:
+            with self.database.write() as tx:
+                return settle.lock_and_settle(tx, handler, lease, settlement, mode)
         with self.database.write(lease.queue) as tx:
             return settle.settle(tx, handler, lease, settlement, mode)
 

@@ -73,7 +73,8 @@ class Call:
     def went_plainly(self) -> bool:
         """It has run and left nothing to wait for, and its settlement is still to be committed."""
         verdict = self._settlement.verdict
-        return self._change is None and not (verdict.batches or verdict.retry or verdict.error)
+        waits = verdict.batches or verdict.retry or self._settlement.may_wait
+        return self._change is None and not (waits or verdict.error)
 
     def commit(self) -> Report:
         """Raises `LeaseLost`, or `StoreError`, after which it may be called again."""
@@ -139,8 +140,9 @@ class Call:
                 result = self._call(contents, loan.connection)
                 tx = loan.take_back()
                 self._decide(*result)
-                tx.lock(self.lease.queue)
-                change = settle.settle(tx, self.handler, self.lease, self._settlement, setup.mode)
+                change = settle.lock_and_settle(
+                    tx, self.handler, self.lease, self._settlement, setup.mode
+                )
             self._change = change
         except LeaseLost:
             raise

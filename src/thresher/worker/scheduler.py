@@ -69,8 +69,11 @@ class Scheduler:
         If there is a next, it takes this one's place. Otherwise `finish` this one as usual.
         """
         queue = self._queue_of(call)
-        busy_elsewhere = self._solo or self._awaits_solo or self._is_survey_due(queue)
-        if busy_elsewhere or not call.went_plainly:
+        if self._solo or self._awaits_solo or not call.went_plainly:
+            return None
+        if queue.leads and self._is_survey_due(queue):
+            self._survey([queue])
+        if not queue.leads:
             return None
         following = self._take(queue, call.commit_and_claim(queue.leads[0]), 0)
         if following:

@@ -18,7 +18,7 @@ from thresher.core.signatures import Need
 from thresher.stores.postgres import schema
 from thresher.stores.postgres.loan import PostgresLoan, finish
 from thresher.stores.postgres.transaction import PLANNER, USE_INDEXES, Execute, PostgresTransaction
-from thresher.stores.protocol import Record
+from thresher.stores.protocol import Contended, Record
 
 Connection = psycopg.Connection[Any]
 
@@ -28,6 +28,7 @@ POOL_SIZE = 8
 LOCK_WAITERS = 5
 CONNECT_TIMEOUT = 5.0
 LOCK_TIMEOUT = 30.0
+HURRY = 0.1
 # A commit that notifies takes a cluster-wide lock, so a process does it at most this often.
 # A worker polls faster than this just after it has been woken, and so misses nothing.
 NOTIFY_INTERVAL = 0.02
@@ -77,13 +78,13 @@ class Postgres:
         return self._autocommit() if self._direct else self.write()
 
     @contextmanager
-    def write(self, queue: str | None = None) -> Iterator[PostgresTransaction]:
+    def write(self, queue: str | None = None, hurry: bool = False) -> Iterator[PostgresTransaction]:
         with (
             nullcontext() if queue is None else self._turn_to_lock(),
             self._connection() as connection,
         ):
             tx = self._on(connection)
-            patience = f"SET LOCAL lock_timeout = {LOCK_TIMEOUT * 1000:.0f}"
+            patience = f"SET LOCAL lock_timeout = {(HURRY if hurry else LOCK_TIMEOUT) * 1000:.0f}"
             planner = "" if self._direct else USE_INDEXES
             # With no parameters, several statements can share one round trip.
             begin = f"BEGIN; {self._settings(0)}; {patience}; {planner}; {tx.opening(queue)}"
@@ -95,10 +96,15 @@ class Postgres:
             connection.commit()
 
     @contextmanager
-    def publish(self, single_statement: bool) -> Iterator[PostgresTransaction]:
+    def publish(self, single_statement: bool, hurry: bool = False) -> Iterator[PostgresTransaction]:
         quick = single_statement and self._durable_by_default
-        with self._autocommit() if quick else self.write() as tx:
-            yield tx
+        with self._autocommit() if quick else self.write(hurry=hurry) as tx:
+            try:
+                yield tx
+            except (psycopg.errors.DeadlockDetected, psycopg.errors.LockNotAvailable) as error:
+                if hurry or isinstance(error, psycopg.errors.DeadlockDetected):
+                    raise Contended(str(self.explain(error))) from error
+                raise
         if self._direct and time.monotonic() > self._notified_at + NOTIFY_INTERVAL:
             self._notified_at = time.monotonic()
             with suppress(StoreError), self._autocommit() as tx:  # the messages are stored anyway
@@ -252,6 +258,9 @@ class Postgres:
             if encoding not in ("UTF8", "SQL_ASCII"):
                 raise ConfigError(f"{self.name} is a {encoding} database. Use a UTF8 one.")
             schema.migrate(connection, self.address)
+            [self.identity] = self.transaction(partial(_execute, connection.cursor())).run(
+                "identity"
+            )
             self._direct = pid == connection.info.backend_pid  # a pooler makes up its own
             self._durable_by_default = synchronous != "off"
         return ConnectionPool(

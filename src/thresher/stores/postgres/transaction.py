@@ -60,6 +60,7 @@ class PostgresTransaction:
         self._execute = execute
         self._schema = schema
         self._clock = clock
+        self._streams = 0
         self._statements = statements(schema)
         self._now = clock.now() if clock.virtual else None
 
@@ -76,9 +77,10 @@ class PostgresTransaction:
     @contextmanager
     def stream(self, name: str, /, **parameters: Any) -> Iterator[Fetch]:
         text, parameters = sql.bind(self._statements, name, parameters)
-        self._execute(f"DECLARE thresher_rows NO SCROLL CURSOR FOR {text}", parameters)
-        # The cursor ends with the transaction, and a transaction streams once.
-        yield lambda count: self._execute(f"FETCH {count:d} FROM thresher_rows", {})
+        self._streams += 1
+        cursor = f"thresher_rows_{self._streams}"  # it ends with the transaction
+        self._execute(f"DECLARE {cursor} NO SCROLL CURSOR FOR {text}", parameters)
+        yield lambda count: self._execute(f"FETCH {count:d} FROM {cursor}", {})
 
     def insert(self, drafts: Sequence[Draft]) -> None:
         self.run("insert", drafts=list(drafts), keyed=any(draft.key for draft in drafts))

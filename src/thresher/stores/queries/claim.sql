@@ -8,6 +8,12 @@ SELECT {row_columns} FROM thresher_messages
 WHERE queue = :queue AND scope = :scope AND state = 'ready'
 ORDER BY place, seq LIMIT :limit
 
+-- name: ready_rows_beside
+SELECT {row_columns} FROM thresher_messages
+WHERE queue = :queue AND scope = :scope AND state = 'ready'
+    AND seq NOT IN (SELECT CAST(value AS bigint) FROM EACH(:skip))
+ORDER BY place, seq LIMIT :limit
+
 -- name: ready_rows_of_key
 SELECT {row_columns} FROM thresher_messages
 WHERE queue = :queue AND scope = :scope AND state = 'ready' AND key = :key
@@ -78,6 +84,10 @@ WHERE k.held IS NOT NULL OR k.blocked IS NOT NULL
 -- name: set_state
 UPDATE thresher_messages SET state = :state WHERE seq IN INTS(:seqs) AND state <> :state
 
+-- name: loose_batches
+SELECT batch, keys FROM thresher_batches
+WHERE queue = :queue AND scope = :scope AND state IN ('running', 'lost') AND loose = 1
+
 -- name: tighten_batches
 UPDATE thresher_batches SET loose = 0
 WHERE queue = :queue AND scope = :scope AND state IN ('running', 'lost') AND loose = 1
@@ -116,6 +126,7 @@ WHERE queue = :queue AND scope = :scope AND state = 'suspect' AND key IN TEXTS(:
 
 -- name: add_batch
 INSERT INTO thresher_batches
-    (id, queue, scope, state, owner, loose, due_at, tick, key, members, calling, last_seq, batch)
+    (id, queue, scope, state, owner, loose, due_at, tick, key, members, calling, last_seq, batch,
+    keys)
 VALUES (:id, :queue, :scope, :state, :owner, :loose, :due_at, :tick, :key, :members, :calling,
-    :last_seq, :batch)
+    :last_seq, :batch, :keys)

@@ -75,7 +75,9 @@ class SQLite:
         except (sqlite3.Error, OSError) as error:
             raise self.explain(error) from error
 
-    def publish(self, single_statement: bool) -> AbstractContextManager[SQLiteTransaction]:
+    def publish(
+        self, single_statement: bool, hurry: bool = False
+    ) -> AbstractContextManager[SQLiteTransaction]:
         return self.write()
 
     @contextmanager

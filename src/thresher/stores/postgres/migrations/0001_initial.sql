@@ -51,11 +51,12 @@ CREATE TABLE thresher_batches (
     members integer NOT NULL,
     calling integer NOT NULL,
     last_seq bigint NOT NULL,
-    batch text NOT NULL
+    batch text NOT NULL,
+    keys text NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
 
--- The list of members is written for every batch and seldom read. Compressing it costs more.
-ALTER TABLE thresher_batches ALTER batch SET STORAGE EXTERNAL;
+-- These lists are written for every batch and are soon gone. Compressing them costs more.
+ALTER TABLE thresher_batches ALTER batch SET STORAGE EXTERNAL, ALTER keys SET STORAGE EXTERNAL;
 
 CREATE INDEX batches_due ON thresher_batches (queue, scope, state, due_at);
 CREATE INDEX batches_running ON thresher_batches (owner) WHERE state = 'running';

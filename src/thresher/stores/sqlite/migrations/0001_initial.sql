@@ -50,7 +50,8 @@ CREATE TABLE thresher_batches (
     members INTEGER NOT NULL,
     calling INTEGER NOT NULL,
     last_seq INTEGER NOT NULL,
-    batch TEXT NOT NULL
+    batch TEXT NOT NULL,
+    keys TEXT NOT NULL
 );
 
 CREATE INDEX thresher_batches_due ON thresher_batches (queue, scope, state, due_at);
