@@ -89,8 +89,8 @@ def _store_targets(store: str) -> Iterator[tuple[str, Target]]:
 
     if store == "postgres":
         for name, shape, keys in [("plain", "", ""), ("keys", "ordered", ", `order_by`")]:
-            one = ours(f"1 worker, 50 ms a call{keys}", 15_000, shape=shape, workers=1)
-            four = ours(f"4 workers, 50 ms a call{keys}", 60_000, shape=shape, workers=4)
+            one = ours(f"1 worker, 50 ms a call{keys}", BACKLOG // 4, shape=shape, workers=1)
+            four = ours(f"4 workers, 50 ms a call{keys}", BACKLOG, shape=shape, workers=4)
             yield f"workers.{name}", Target(four, 3.5, one)
 
     quiet = ours("`max_wait=0`", 25, "latency")

@@ -54,7 +54,7 @@ def test_on_time_a_new_scope_gets_its_turn_beside_a_backlog(make_app):
     worker = Stepper(app)
     worker.run(0.1, latency=0.05)
     app.publish(Job(-1), tenant="small")
-    worker.run(0.1, latency=0.05)
+    worker.run(0.2, latency=0.05)
     assert -1 in spy.handled
 
 

@@ -15,7 +15,7 @@ from thresher.worker.call import Call
 from thresher.worker.setup import Report, Setup
 
 # A busy worker looks for new scopes this often, unless that takes over a twentieth of its time.
-SURVEY_INTERVAL = 0.05
+SURVEY_INTERVAL = 0.1
 
 
 @dataclass
