@@ -287,13 +287,14 @@ def test_a_batcher_that_drops_or_doubles_a_member_has_failed(make_app, batcher):
     assert "batcher must" in next(app.dead_letters.find()).error
 
 
-def test_a_batcher_that_reorders_a_key_is_probed_in_the_keys_order(make_app):
+@pytest.mark.parametrize("weights", [{}, {"weigh": lambda job: 1, "max_weight": 3}])
+def test_a_batcher_that_reorders_a_key_is_split_in_the_keys_order(make_app, weights):
     handled = []
 
     def backwards(members):
         return [Item(member.message, [member]) for member in reversed(members)]
 
-    @thresher.batch(batcher=backwards, message_type=Job, order_by=by_key)
+    @thresher.batch(batcher=backwards, message_type=Job, order_by=by_key, **weights)
     def work(items):
         if any(job.bad for job in items):
             raise ValueError

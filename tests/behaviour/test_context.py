@@ -105,6 +105,22 @@ def test_under_order_by_a_retry_takes_the_keys_later_items_with_it(make_app, clo
     assert [n for call in calls[2:] for n in call] == [2, 4, 6]
 
 
+@pytest.mark.parametrize("delays", [(10, 20), (20, 10)])
+def test_retries_of_one_key_with_different_delays_all_run_in_order(make_app, delays):
+    calls = []
+
+    @thresher.batch(order_by=by_key)
+    def work(items: list[Job], outcome: Outcome):
+        calls.append([job.n for job in items])
+        for job, delay in zip(items, delays, strict=True) if len(calls) == 1 else ():
+            outcome.retry(job, delay)
+
+    app = make_app(work)
+    app.publish_many(jobs(2, keys=1))
+    Stepper(app).run(30)
+    assert [n for call in calls[1:] for n in call] == [0, 1]
+
+
 @pytest.mark.parametrize("delay", [None, 0])
 def test_an_item_that_is_always_retried_ends_a_drain_and_dies_in_the_end(make_app, delay):
     @thresher.handler(give_up_after=2)

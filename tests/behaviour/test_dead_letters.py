@@ -149,3 +149,13 @@ def test_if_the_hook_raises_the_letter_is_stored_less_its_error_text(make_app):
     [letter] = app.dead_letters.find()
     assert (letter.message.n, letter.error_type) == (0, "ValueError")
     assert (letter.error, letter.traceback) == ("", "")
+
+
+def test_never_stale_older_values_are_not_replayed_for_a_redacted_newest(make_app):
+    def hook(letter):
+        return redact_by_copy(letter) if letter.message.bad else letter
+
+    app = make_app(Spy(coalesce_by=by_key).handler, rules=ISOLATE, on_dead_letter=hook)
+    app.publish_many(jobs(3, bad=[2], keys=1))
+    assert app.drain().dead == 3
+    assert app.dead_letters.replay() == 0

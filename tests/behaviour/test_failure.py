@@ -8,6 +8,7 @@ import pytest
 
 import thresher
 from tests.support.messages import Job, Spy, by_key, dead, jobs, refuse_bad
+from tests.support.processes import eventually
 from tests.support.stepper import Stepper
 from thresher import On, Poison, Probe, RetryLater
 
@@ -211,6 +212,11 @@ def test_a_handler_that_changes_what_it_was_given_changes_no_retry(make_app):
     assert dead(app) == [1]
 
 
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
 class Unprintable(Exception):
     def __str__(self):
         raise RuntimeError
@@ -222,12 +228,13 @@ class Unprintable(Exception):
         ValueError("x" * 5_000_000),
         ValueError("\0 \ud800 \x1b[2J"),
         Unprintable(),
+        Falsy(),
         SystemExit(1),
         KeyboardInterrupt(),
         asyncio.CancelledError(),
         StopIteration(),
     ],
-    ids=["huge", "not text", "unprintable", "exit", "interrupt", "cancelled", "stop"],
+    ids=["huge", "not text", "unprintable", "falsy", "exit", "interrupt", "cancelled", "stop"],
 )
 def test_any_error_is_recorded(make_app, error):
     @thresher.handler(probe=Probe.none(attempts=1))
@@ -275,6 +282,31 @@ def test_a_late_thread_keeps_its_key_until_it_returns_and_has_then_failed(make_a
     release.set()
     draining.join()
     assert spy.calls == [[0], [0], [1]]
+
+
+def test_a_worker_stops_without_a_hung_thread_but_after_its_other_calls(make_app, clock):
+    hanging, stopping, release = threading.Event(), threading.Event(), threading.Event()
+    beside = threading.Event()
+
+    def act(items):
+        (beside if items[0].n else hanging).set()
+        (stopping if items[0].n else release).wait()
+
+    async def main():
+        async with app.running():
+            await asyncio.to_thread(hanging.wait)
+            clock.advance(20)
+            await app.publish_async(Job(1))
+            await asyncio.to_thread(beside.wait)
+            asyncio.get_running_loop().call_soon(stopping.set)
+
+    spy = Spy(act, size=1, timeout=10, concurrency=2)
+    app = make_app(spy.handler, lease=1000)
+    app.publish(Job(0))
+    asyncio.run(main())
+    assert (spy.handled, app.status()["work"].running) == ([1], 1)
+    release.set()
+    eventually(lambda: not app.status()["work"].workers)
 
 
 def test_a_drain_leaves_a_lone_suspect_and_giving_up_kills_it(make_app):

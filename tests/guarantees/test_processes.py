@@ -165,6 +165,12 @@ def test_a_thread_that_never_returns_has_its_process_replaced(site):
     assert not is_running(site.calls[0]["pid"])
 
 
+def test_a_drain_finishes_the_batch_of_a_hung_call(site):
+    site.deploy("size=2, concurrency=2, timeout=0.5, probe=thresher.Probe.individually(attempts=1)")
+    site.app.publish_many([Job(0), Job(1, "hang"), Job(2)])
+    assert site.drain().stdout == "2 handled, 1 dead, 0 discarded, 0 left\n"
+
+
 def test_fenced_a_worker_frozen_past_its_lease_settles_nothing(site):
     site.deploy(lease=1)
     site.app.publish(Job(0))

@@ -203,7 +203,8 @@ class World:
                 raise ValueError("poison")
             if self.detours and random.random() < 0.3:
                 self.excused.update(self.messages if self.outages else ())
-                outcome.retry(random.choice(items), random.choice([None, 0, 20]))
+                for item in random.choices(items, k=3):
+                    outcome.retry(item, random.choice([None, 0, 20]))
 
         return work
 

@@ -41,6 +41,7 @@ class Former:
         self._now = now
         self._bytes = 0
         self._weight = 0.0
+        self._untaken: set[str | None] = set()
         self._item_of: dict[str | None, list[int]] = {}
         self._weight_of: dict[str | None, float] = {}
 
@@ -52,6 +53,12 @@ class Former:
     @property
     def passed(self) -> int:
         return len(self.blocked) + len(self.expired)
+
+    @property
+    def stranded(self) -> set[str | None]:
+        """Keys whose oldest row is parked behind nothing. A newer row held it back, and then
+        became ready again without being settled."""
+        return self._untaken and self._untaken - {row.key for row in self.rows}
 
     def add(self, rows: list[Row], holds: Mapping[str | None, Hold]) -> None:
         if not (holds or self._coalesce or self._max_weight) and self._add_all(rows):
@@ -65,6 +72,8 @@ class Former:
             if holds and (hold := holds.get(row.key)):
                 if self._is_held_back(row, hold):
                     self.blocked.append(row.seq)
+                    if not hold.taken:
+                        self._untaken.add(row.key)
                     continue
                 older = hold.suspect
             item = item_of.get(row.key) if item_of else None

@@ -131,7 +131,7 @@ class Claimer:
         running = chain.from_iterable(records.read_keys(keys) for _, keys in loose)
         gatherer = Gatherer(self._tx, handler, self._name, running)
         former = gatherer.gather("ready_rows_beside", handler.size, handler.size, skip=seqs)
-        if not former.closed or former.expired:
+        if not former.closed or former.expired or former.stranded:
             return False
         self._move = move
         self._lease_new(former)
@@ -161,6 +161,8 @@ class Claimer:
         tx = self._tx
         if former.blocked:
             tx.run("set_state", state="blocked", seqs=former.blocked)
+        if stranded := former.stranded:
+            parking.unblock(tx, self._handler, self._name, stranded)
         if expired := former.expired:
             parking.remove(tx, [row.seq for row in expired], [r.token for r in expired if r.token])
             parking.unblock(tx, self._handler, self._name, [row.key for row in expired])

@@ -78,6 +78,8 @@ def settle(
         parking.unblock(tx, handler, lease.scope, keys)
         if handler.coalesce_by and verdict.handled:
             _supersede(tx, lease, keys if all_handled else _handled_keys(lease, verdict))
+    if handler.coalesce_by and (keys := _redacted_keys(lease, settlement)):
+        _supersede(tx, lease, keys)
     publish.insert(tx, settlement.follow_ups)
     return change
 
@@ -113,6 +115,16 @@ def _keep_waiting(tx: Transaction, handler: AnyHandler, lease: Lease, verdict: V
 def _handled_keys(lease: Lease, verdict: Verdict) -> set[str | None]:
     handled = set(verdict.handled)
     return {row.key for row in lease.rows if row.seq in handled} - {None}
+
+
+def _redacted_keys(lease: Lease, settlement: Settlement) -> set[str | None]:
+    """Keys whose newest letter was redacted. It has lost its key, so a replay cannot tell that the
+    key's other letters are older."""
+    if not settlement.letters:
+        return set()
+    keys = [row.key for row in lease.rows if row.seq in settlement.verdict.dead]
+    newest = dict(zip(keys, settlement.letters, strict=True))
+    return {key for key, letter in newest.items() if key and letter.redacted}
 
 
 def _supersede(tx: Transaction, lease: Lease, keys: set[str | None]) -> None:

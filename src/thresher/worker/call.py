@@ -59,8 +59,7 @@ class Call:
         try:
             self._timed(partial(self._assemble, contents))
             if len(self._members) > len(self._values):
-                keep = chain.from_iterable(self._members[: len(self._values)])
-                return self._decide(self._judge().overweight(keep))
+                return self._decide(self._judge().overweight(self._lighter()))
             if self.handler.connection:
                 return self._call_in_transaction(contents, self.handler.connection)
             return self._decide(*self._call(contents, None))
@@ -74,7 +73,7 @@ class Call:
         """It has run and left nothing to wait for, and its settlement is still to be committed."""
         verdict = self._settlement.verdict
         waits = verdict.batches or verdict.retry or self._settlement.may_wait
-        return self._change is None and not (waits or verdict.error)
+        return self._change is None and verdict.error is None and not waits
 
     def commit(self) -> Report:
         """Raises `LeaseLost`, or `StoreError`, after which it may be called again."""
@@ -98,12 +97,17 @@ class Call:
         values, members = contents.assemble()
         # Once a probe has begun its items stay as they are, or it might never end.
         if not (lease.batch.probing or lease.batch.suspect):
-            if self.handler.batcher and not keeps_key_order(members, lease):
-                pass  # a probe will go member by member
-            elif self.handler.batcher:
+            # If the batcher has reordered a key, a probe will go member by member.
+            if self.handler.batcher and keeps_key_order(members, lease):
                 lease.batch, lease.count = replace(lease.batch, items=members), len(members)
             values = values[: count_within_weight(self.handler, values)]
         self._values, self._members = values, members
+
+    def _lighter(self) -> Iterable[int]:
+        """The members to go on with, when the items together weigh too much."""
+        if keeps_key_order(self._members, self.lease):
+            return chain.from_iterable(self._members[: len(self._values)])
+        return [row.seq for row in self.lease.rows[: len(self.lease.rows) // 2]]
 
     def _call(self, contents: Contents, connection: Any) -> tuple[Verdict, list[Draft]]:
         handler, setup = self.handler, self._setup
@@ -165,7 +169,7 @@ class Call:
         self._seconds = self._clock.monotonic() - started
         if self._seconds >= self.handler.timeout:
             raise self._judge().timeout_error() from failure
-        if failure:
+        if failure is not None:
             raise failure
 
     def _context(self, contents: Contents) -> BatchContext:

@@ -16,7 +16,7 @@ def through_hook(setup: Setup, handler: AnyHandler, row: DeadRow) -> DeadRow:
     if hook is None:
         return row
     row, failure = apply_hook(lambda letter: invoke.resolve(hook(letter), setup.loop), row, handler)
-    if failure:
+    if failure is not None:
         log.error(
             "%s: on_dead_letter raised %s. The letter is stored without its error text.",
             handler.name,

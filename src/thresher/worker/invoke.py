@@ -28,7 +28,7 @@ def call_sync(
         except BaseException as error:
             failure = error
             raise
-    if failure:  # middleware that swallows an error must not turn it into a success
+    if failure is not None:  # middleware that swallows an error must not make it a success
         raise failure
 
 
@@ -51,7 +51,7 @@ async def call_async(
         except BaseException as error:
             failure = error
             raise
-    if failure:
+    if failure is not None:
         raise failure
 
 
@@ -61,7 +61,7 @@ def resolve(result: Any, loop: Loop) -> Any:
         return result
     assert loop is not None
     value, error = asyncio.run_coroutine_threadsafe(_catch(result), loop).result()
-    if error:
+    if error is not None:
         raise error
     return value
 

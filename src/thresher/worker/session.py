@@ -34,7 +34,7 @@ class Session:
         Those keep their threads and their leases, and are settled if they ever return.
         """
         while not self._ended.done():
-            await asyncio.wait([self._ended], timeout=0.25)
+            await asyncio.wait([self._ended], timeout=0.25 if self._stopping else 1)
             hung = self.worker.hung_calls() if self._stopping else []
             if hung and len(hung) == len(self.worker.calls()):
                 return

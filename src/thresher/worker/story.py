@@ -29,7 +29,7 @@ class Story(Observer):
 
     def settled(self, report: Report) -> None:
         lease, verdict = report.lease, report.settlement.verdict
-        trouble = verdict.error or verdict.dead or lease.kind is Kind.RECOVER
+        trouble = report.settlement.error or verdict.dead or lease.kind is Kind.RECOVER
         change = report.change
         if trouble or not lease.batch.whole or lease.batch.failures or change.queue_before.failures:
             with self._lock:

@@ -190,6 +190,8 @@ class Supervisor:
         if self._store and not (child.pulse.finished and not child.pulse.hung):
             with suppress(StoreError):  # then the leases run out by themselves
                 leases = self._store.retire(child.id, child.pulse.hung)
+        if child.replaced and leases and self._draining:
+            self._starts.append(0)  # its replacement may have left already
         if child.replaced or self._stopping or (child.pulse.finished and self._draining):
             return
         cause = child.failure or _describe_exit(child.process.exitcode)

@@ -69,7 +69,8 @@ class Worker:
         self._wake.set()
 
     def calls(self) -> list[Call]:
-        return list(self._scheduler.running.values())
+        ended = [call for call, _ in list(self._finished)]  # but not yet collected
+        return [call for call in list(self._scheduler.running.values()) if call not in ended]
 
     def hung_calls(self) -> list[Call]:
         return [call for call in self.calls() if call.overdue_by() > HUNG_GRACE]

@@ -112,7 +112,6 @@ class Judge:
     def overweight(self, keep: Iterable[int]) -> Verdict:
         """Before the call: only these members fit `max_weight`."""
         extra = set(self._members).difference(keep)
-        extra.update(followers(self._batch.items, extra, self._lease.keys))
         items = without(self._batch.items, extra)
         batch = Batch(self._lease.id, items, solo=self._batch.solo)
         return Verdict(counted=False, requeued=sorted(extra), batches=[batch])

@@ -19,7 +19,7 @@ from thresher.stores.sqlite.file import LOCK_TIMEOUT, File, connect
 from thresher.stores.sqlite.loan import Connection, SQLiteLoan
 from thresher.stores.sqlite.transaction import SQLiteTransaction
 
-WATCH_INTERVAL = 0.025
+WATCH_INTERVAL = 0.03
 
 _FIXES = {
     sqlite3.SQLITE_BUSY: "Another connection keeps a transaction open. If it is this program's "
@@ -116,7 +116,7 @@ class SQLite:
         seen = None
         try:
             while not stop.wait(0 if self.path else None):
-                time.sleep(WATCH_INTERVAL)  # half the cost of a timed wait, forty times a second
+                time.sleep(WATCH_INTERVAL)  # half the cost of a timed wait, many times a second
                 with suppress(sqlite3.Error, OSError, StoreError), self._reading:
                     version = self._open_reader().execute("PRAGMA data_version").fetchone()
                     if version != seen:
@@ -126,7 +126,7 @@ class SQLite:
             self._on_commit.remove(wake)
 
     def poll_interval(self, idle_for: float) -> float:
-        return 1.0
+        return 2.0
 
     def tidy(self, settled: int) -> None:
         """SQLite reuses freed pages by itself."""
