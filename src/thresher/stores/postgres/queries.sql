@@ -29,6 +29,12 @@ FROM json_to_recordset(CAST(:drafts AS json)) AS d (
     sent_at double precision
 )
 
+-- name: insert_one
+-- The usual single publish. The general statement's set-up would be a tenth of its time.
+INSERT INTO thresher_messages (queue, scope, state, place, sent_at, id, kind, headers, body)
+SELECT :queue, :scope, 'ready', now, now, :id, :kind, :headers, :body
+FROM (SELECT NOW() AS now) AS server
+
 -- name: identity
 -- A restored copy has the same name and system identifier, but it started at another time.
 SELECT current_database(), CAST(date_part('epoch', pg_postmaster_start_time()) * 1e6 AS bigint)

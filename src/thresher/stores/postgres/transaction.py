@@ -83,6 +83,12 @@ class PostgresTransaction:
         yield lambda count: self._execute(f"FETCH {count:d} FROM {cursor}", {})
 
     def insert(self, drafts: Sequence[Draft]) -> None:
+        d = drafts[0]
+        rare = (d.key, d.weight, d.token, d.delay, d.expires_in, d.sent_at)
+        if len(drafts) == 1 and rare.count(None) == len(rare):
+            fields = {"id": d.id, "kind": d.kind, "headers": d.headers, "body": d.body}
+            self.run("insert_one", queue=d.queue, scope=d.scope, **fields)
+            return
         self.run("insert", drafts=list(drafts), keyed=any(draft.key for draft in drafts))
 
     def insert_stream(self, chunks: Iterable[Sequence[Draft]]) -> None:
