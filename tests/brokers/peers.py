@@ -52,6 +52,7 @@ class ProxiedPeer(Peer):
             pytest.skip(f"No {type(self).__name__} server answers. Start one, or set {variable}.")
         self._proxy = Proxy(self.server)
         self.url, self.cut, self.mend = self._proxy.url, self._proxy.cut, self._proxy.mend
+        self.mute = self._proxy.mute
         super().__init__()
 
     def close(self):
@@ -135,11 +136,11 @@ class NATS(ProxiedPeer):
     def connect(self):
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self.run = self._runner.run
-        self._client = self.run(nats.connect(self.server))
-        self.jetstream = self._client.jetstream(timeout=30)
+        self.client = self.run(nats.connect(self.server))
+        self.jetstream = self.client.jetstream(timeout=30)
 
     def disconnect(self):
-        self.run(self._client.close())
+        self.run(self.client.close())
         self._runner.close()
 
     def create(self, **config):

@@ -14,6 +14,8 @@ class Proxy:
         self._sockets = []
         self._lock = threading.Lock()
         self._open = True
+        self._flowing = threading.Event()
+        self._flowing.set()
         login, at, _ = parts.netloc.rpartition("@")
         netloc = f"{login}{at}127.0.0.1:{self._listener.getsockname()[1]}"
         self.url = parts._replace(netloc=netloc).geturl()
@@ -26,11 +28,17 @@ class Proxy:
             while self._sockets:
                 _hang_up(self._sockets.pop())
 
+    def mute(self):
+        """Keep the connections, but pass nothing on until `mend`."""
+        self._flowing.clear()
+
     def mend(self):
         self._open = True
+        self._flowing.set()
 
     def close(self):
         self.cut()
+        self._flowing.set()
         _hang_up(self._listener)
 
     def _accept(self):
@@ -45,12 +53,13 @@ class Proxy:
                     self._sockets += [client, server]
                 for pair in ((client, server), (server, client)):
                     pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=_copy, args=pair, daemon=True).start()
+                    threading.Thread(target=_copy, args=(*pair, self._flowing), daemon=True).start()
 
 
-def _copy(source, target):
+def _copy(source, target, flowing):
     with suppress(OSError):
         while data := source.recv(2**16):
+            flowing.wait()
             target.sendall(data)
     _hang_up(target)
 

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import struct
+from contextlib import closing
 
 import amqp
 import pytest
@@ -131,7 +132,33 @@ def test_rabbitmq_a_large_message_arrives_whole(rabbitmq, build, open_app):
     assert members[0].message == Event(1, "x" * 3_000_000)
 
 
-def test_rabbitmq_a_message_that_closes_the_channel_dies_alone(rabbitmq, build):
+def test_rabbitmq_a_routing_key_need_not_be_utf8(rabbitmq, build):
+    channel = rabbitmq.channel
+    channel.exchange_declare(rabbitmq.name, "fanout", auto_delete=True)
+    channel.queue_bind(rabbitmq.name, rabbitmq.name)
+    routed = [(b"1", "a"), (b"2", b"\xff"), (b"2", b"\xff"), (b"2", b"\xfe" * 255), (b"", b"\xff")]
+    channel.tx_select()
+    for body, key in [*routed, (b"3", "a")]:
+        channel.basic_publish(amqp.Message(body, message_id="same"), rabbitmq.name, key)
+    channel.tx_commit()
+    handler, members = collector()
+    source = rabbitmq.source(Event, decode=lambda body: Event(int(body or 0)))
+    assert build(handler, sources=[source]).drain() == thresher.Drained(handled=5)
+    assert numbers(members) == [1, 2, 2, 0, 3]  # a repeat is dropped, and another route is not
+
+
+@pytest.mark.parametrize("name", ["CC", "BCC"])
+def test_rabbitmq_a_routing_header_is_refused_and_nothing_is_repeated(rabbitmq, build, name):
+    app = build(rabbitmq.sender(Event))
+    app.publish_many(map(Event, range(20)), headers=lambda e: {name if e.n == 10 else "cc": "x"})
+    assert app.drain() == thresher.Drained(handled=19, dead=1)
+    assert sent(rabbitmq) == [n for n in range(20) if n != 10]
+    assert "Rename" in next(app.dead_letters.find()).error
+
+
+def test_rabbitmq_a_message_that_closes_the_channel_dies_alone(rabbitmq, build, monkeypatch):
+    # Let through, this header does what a message over the server's 128 MB would.
+    monkeypatch.setattr(rabbitmq.module, "ROUTING_HEADERS", ())
     app = build(rabbitmq.sender(Event))
     app.publish_many(map(Event, range(9)), headers=lambda e: {"CC": "no list"} if e.n == 4 else {})
     assert app.drain() == thresher.Drained(handled=8, dead=1)
@@ -179,6 +206,24 @@ def test_kafka_a_header_name_that_is_not_utf8_costs_one_record(kafka, mocked, bu
     assert next(app.dead_letters.find()).body == b'{"n":0}'
 
 
+def test_kafka_a_partition_that_left_while_paused_is_read_when_it_returns(kafka, mocked):
+    source, read = kafka.source(Event), []
+
+    def owns(reader, limit):
+        read.extend(record.log for record in reader.fetch(limit, 0.02))
+        reader.acknowledge()
+        return len(reader._consumer.assignment())
+
+    with closing(source.open(6, False)) as first:
+        eventually(lambda: owns(first, 10) == 2)
+        with closing(source.open(6, False)) as second:
+            eventually(lambda: (owns(first, 0), owns(second, 10)) == (1, 1))
+            owns(first, 10)
+        for partition in range(kafka.PARTITIONS):
+            kafka.put(bodies([1]), partition=partition)
+        eventually(lambda: owns(first, 10) and set(read) == {"0", "1"}, timeout=30)
+
+
 def test_kafka_partitions_share_offsets_but_no_identity(kafka, build):
     for partition in range(kafka.PARTITIONS):
         kafka.put(bodies([1, 2]), partition=partition)
@@ -219,6 +264,18 @@ def test_nats_a_consumer_without_acks_is_refused(nats, build):
     assert "explicit acks" in source_of(app).error
 
 
+@pytest.mark.parametrize("limit", [{"max_batch": 7}, {"max_bytes": 2000}, {"max_expires": 10**7}])
+def test_nats_a_consumers_own_limits_are_kept_to(nats, build, limit):
+    config = {"durable_name": "thresher", "ack_policy": "explicit", **limit}
+    request = json.dumps({"stream_name": nats.name, "config": config}).encode()
+    create = f"$JS.API.CONSUMER.DURABLE.CREATE.{nats.name}.thresher"
+    made = json.loads(nats.run(nats.client.request(create, request, 30)).data)
+    assert limit.items() <= made["config"].items()
+    nats.put(bodies(range(100)))
+    app = build(collector()[0], sources=[nats.source(Event)])
+    assert app.drain() == thresher.Drained(handled=100)
+
+
 def test_nats_what_the_stream_or_the_protocol_refuses_dies_alone(nats, build):
     nats.delete()
     nats.create(max_msg_size=500)
@@ -234,3 +291,34 @@ def test_nats_a_subject_with_no_stream_holds_up_no_other(nats, build):
     app = build(nats.sender(Event, lambda event: nats.name + event.text))
     app.publish_many([Event(1, "_nowhere"), Event(2)])
     assert app.drain() == thresher.Drained(handled=1, left=1)
+
+
+@pytest.mark.parametrize("may_ask", [True, False])
+def test_nats_a_subject_that_is_only_watched_holds_up_no_other(nats, build, monkeypatch, may_ask):
+    # Each case can end in one way only: by asking the server, or by waiting.
+    monkeypatch.setattr(nats.module, "TIMEOUT", 40 if may_ask else 2)
+    monkeypatch.setattr(nats.module, "DOUBT", 0.1 if may_ask else 3600)
+    nats.run(nats.client.subscribe(f"{nats.name}_watched"))
+    nats.run(nats.client.flush())
+    handler = nats.sender(Event, lambda event: nats.name + event.text)
+    app = build(handler)
+    app.publish_many([Event(1), Event(2, "_watched"), Event(3)])
+    with running(app):
+        eventually(lambda: app.status()[handler.name].pending == 1, timeout=30)
+        assert app.status()[handler.name].state != "paused"
+    assert (sent(nats), app.dead_letters.count()) == ([1, 3], 0)
+
+
+def test_nats_a_server_that_falls_silent_pauses_its_sender(nats, build, monkeypatch):
+    monkeypatch.setattr(nats.module, "TIMEOUT", 1)
+    handler = nats.sender(Event, lambda event: nats.name)
+    app = build(handler, rules=[thresher.On(Exception).dead_letter()])
+    with running(app):
+        app.publish(Event(0))
+        eventually(lambda: app.status()[handler.name].pending == 0)
+        nats.mute()
+        app.publish_many(map(Event, [1, 2]))
+        eventually(lambda: app.status()[handler.name].state == "paused")
+        nats.mend()
+        eventually(lambda: app.status()[handler.name].pending == 0)
+    assert (sent(nats), app.dead_letters.count()) == ([0, 1, 2], 0)

@@ -117,7 +117,7 @@ class _Reader:
         self._failure: KafkaError | None = None
         self._cause: KafkaError | None = None
         self._subscribed = False
-        self._paused = False
+        self._paused: set[int] = set()
         self._offsets: dict[int, int] = {}  # to commit, by partition
         self._consumer: Any = Consumer({**settings, "error_cb": self._note})
         try:
@@ -133,10 +133,9 @@ class _Reader:
             self._subscribed = True
         # A consumer that stopped polling would be put out of its group.
         if not limit:
-            consumer.pause(consumer.assignment())
+            self._pause()
         elif self._paused:
-            consumer.resume(consumer.assignment())
-        self._paused = not limit
+            self._resume()
         first = consumer.poll(wait)
         messages = [] if first is None else [first, *consumer.consume(max(limit - 1, 0), 0)]
         if self._failure:
@@ -177,6 +176,17 @@ class _Reader:
 
     def close(self) -> None:
         self._consumer.close()
+
+    def _pause(self) -> None:
+        assigned = self._consumer.assignment()
+        self._consumer.pause(assigned)
+        self._paused.update(position.partition for position in assigned)
+
+    def _resume(self) -> None:
+        """A partition that was taken away is still paused when it comes back, however late."""
+        held = [p for p in self._consumer.assignment() if p.partition in self._paused]
+        self._consumer.resume(held)
+        self._paused.difference_update(position.partition for position in held)
 
     def _note(self, error: KafkaError) -> None:
         """The client retries in silence for ever. These are what `status` should show."""

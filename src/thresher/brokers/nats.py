@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import itertools
 import json
+import math
 import re
 import time
+from collections import defaultdict
 from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -36,6 +38,9 @@ PULL_BYTES = 40 * 2**20
 # Statuses that only end a pull: no messages, its time is up, or it has met a limit.
 _PULL_ENDED = ("404", "408", "409")
 _TOO_LARGE = (10054, 10097)  # JetStream's codes for a message, and for its headers
+# After this long without a confirmation, a sender asks whether any stream takes the subject.
+DOUBT = 0.5
+NO_STREAM = "No stream takes the subject, or its server is away."
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -120,13 +125,20 @@ class _Connection:
     async def _prepare(self) -> None: ...
 
     async def _answers(self, *futures: asyncio.Future[Any]) -> None:
-        """Wait for them all, for as long as the connection lasts and the server keeps talking."""
+        if await self._unanswered(*futures):
+            raise self._client.last_error or TimeoutError("NATS did not answer.")
+
+    async def _unanswered(self, *futures: asyncio.Future[Any]) -> set[asyncio.Future[Any]]:
+        """Wait for them all, for as long as the server keeps talking. Raises if it hangs up."""
         waiting, heard, heard_at = set(futures), -1, 0.0
         while waiting and (waiting := (await asyncio.wait(waiting, timeout=0.25))[1]):
             if self._client.stats["in_msgs"] != heard:
                 heard, heard_at = self._client.stats["in_msgs"], time.monotonic()
-            if self._client.is_closed or time.monotonic() > heard_at + TIMEOUT:
-                raise self._client.last_error or TimeoutError("NATS did not answer.")
+            if self._client.is_closed:
+                raise self._client.last_error or ConnectionError("NATS closed the connection.")
+            if time.monotonic() > heard_at + TIMEOUT:
+                break
+        return waiting
 
     async def _note(self, error: Exception) -> None:
         self._last_error = error
@@ -202,8 +214,17 @@ class _Reader(_Connection):
             )
         if self._config.filter_subject not in (None, config.filter_subject):
             raise ConfigError(f"{durable} was made for another subject. Use another durable=.")
+        # The server refuses a pull past the consumer's limits, which the client's config omits.
+        reply = await self._client.request(self._api("CONSUMER.INFO"), timeout=TIMEOUT)
+        self._limits = json.loads(reply.data).get("config", {})
         self._inbox = self._client.new_inbox()
         await self._client.subscribe(self._inbox, cb=self._received)
+
+    def _api(self, operation: str) -> str:
+        return ".".join([api.DEFAULT_PREFIX, operation, *self._where])
+
+    def _at_most(self, limit: str, wanted: int) -> int:
+        return min(wanted, self._limits.get(limit) or wanted)
 
     async def _pull(self, limit: int, wait: float) -> None:
         if limit and self._first_pull_at is None:
@@ -213,15 +234,15 @@ class _Reader(_Connection):
             self._first_pull_at = time.monotonic() + delay
         if not limit or time.monotonic() < (self._first_pull_at or 0):
             return await asyncio.sleep(wait)
-        self._wanted, self._status = limit, {}
+        self._wanted, self._status = self._at_most("max_batch", limit), {}
         self._pulled.clear()
         request = {
             "batch": self._wanted,
-            "max_bytes": max(PULL_BYTES, 2 * self._client.max_payload),
+            "max_bytes": self._at_most("max_bytes", max(PULL_BYTES, 2 * self._client.max_payload)),
             "no_wait": True,  # with `expires`: wait for the first message, but not for more
-            "expires": int(wait * 1e9),
+            "expires": self._at_most("max_expires", int(wait * 1e9)),
         }
-        subject = ".".join([api.DEFAULT_PREFIX, "CONSUMER.MSG.NEXT", *self._where])
+        subject = self._api("CONSUMER.MSG.NEXT")
         await self._client.publish(subject, json.dumps(request).encode(), self._inbox)
         await self._answers(asyncio.create_task(self._pulled.wait()))
         code, reason = self._status.get("Status"), self._status.get("Description", "")
@@ -269,8 +290,33 @@ class _Writer(_Connection):
 
     async def _send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
         answers = [await self._publish(message) for message in messages]
-        await self._answers(*answers)
-        return [answer.result() for answer in answers]
+        asking = asyncio.create_task(self._fail_streamless(messages, answers))
+        unanswered = await self._unanswered(*answers)
+        asking.cancel()
+        self._waiting.clear()
+        if unanswered:
+            await self._client.flush(math.ceil(TIMEOUT))  # raises unless the server is there
+        silence = TimeoutError("NATS did not confirm it.")
+        return [answer.result() if answer.done() else silence for answer in answers]
+
+    async def _fail_streamless(
+        self, messages: Sequence[Outgoing], answers: Sequence[asyncio.Future[Exception | None]]
+    ) -> None:
+        """The server says that nothing takes a subject only if no plain subscriber does either."""
+        await asyncio.sleep(DOUBT)
+        waiting = defaultdict(list)
+        for message, answer in zip(messages, answers, strict=True):
+            if not answer.done():
+                waiting[message.to].append(answer)
+        for subject, its_answers in waiting.items():
+            try:
+                await self._jetstream.find_stream_name_by_subject(subject)
+            except NotFoundError:
+                for answer in its_answers:
+                    if not answer.done():
+                        answer.set_result(ConnectionError(NO_STREAM))
+            except errors.Error:  # this login may not ask, so the wait runs its course
+                return
 
     async def _publish(self, message: Outgoing) -> asyncio.Future[Exception | None]:
         to, body, given, member = message
@@ -291,7 +337,7 @@ class _Writer(_Connection):
 
     async def _received(self, message: Msg) -> None:
         # A plain subscriber to the subject may answer too, and that confirms nothing.
-        with suppress(msgspec.DecodeError, KeyError):
+        with suppress(msgspec.DecodeError, KeyError, asyncio.InvalidStateError):
             result = _explain(message)
             self._waiting.pop(message.subject).set_result(result)
 
@@ -310,7 +356,7 @@ def _fault(subject: str, headers: Mapping[str, str], room: int) -> str | None:
 
 def _explain(message: Msg) -> Exception | None:
     if (message.headers or {}).get("Status") == "503":
-        return ConnectionError("No stream takes the subject, or its server is away.")
+        return ConnectionError(NO_STREAM)
     error = msgspec.json.decode(message.data, type=_Answer).error
     if error and error.get("err_code") in _TOO_LARGE:
         return Refused(f"NATS refused it: {error.get('description')}")

@@ -33,6 +33,8 @@ FRAME = struct.Struct(">BHI")  # a frame begins with its type, channel and size
 CONTENT_HEADER = 2  # the type of the frame that holds a message's properties
 # A quorum queue adds these when it delivers a message again.
 COUNTERS = ("x-delivery-count", "x-acquired-count")
+# RabbitMQ reads these as lists of routing keys, and closes the channel if one holds text.
+ROUTING_HEADERS = ("CC", "BCC")
 
 
 class Source(brokers.Source):
@@ -222,8 +224,17 @@ class _Reader(_Channel):
         self._last_tag, self._fault = delivery["delivery_tag"], None
 
     def _guard(self, connection: Any, callback: Any) -> Callable[[tuple[int, int, bytes]], Any]:
-        """Properties that the client cannot parse would end every connection at one message."""
-        on_frame = frame_handler(connection, callback)
+        """A delivery that the client cannot parse would end every connection at one message."""
+
+        def on_method(channel: int, method: Any, arguments: bytes, message: Any) -> Any:
+            try:
+                return callback(channel, method, arguments, message)
+            except UnicodeDecodeError:
+                if method != amqp.spec.Basic.Deliver:
+                    raise
+                return callback(channel, method, _with_readable_route(arguments), message)
+
+        on_frame = frame_handler(connection, on_method)
 
         def guarded(frame: tuple[int, int, bytes]) -> Any:
             try:
@@ -236,6 +247,14 @@ class _Reader(_Channel):
                 return on_frame((kind, channel, payload[:12] + b"\0\0"))  # the size, and no flags
 
         return guarded
+
+
+def _with_readable_route(arguments: bytes) -> bytes:
+    """A route only tells deliveries apart, so its digest can stand in for one that is not UTF-8."""
+    # Before the exchange and the routing key: the method, the consumer's tag, the tag and a flag.
+    start = 4 + (1 + arguments[4]) + 8 + 1
+    digest = hashlib.sha256(arguments[start:]).hexdigest().encode()
+    return arguments[:start] + bytes([0, len(digest)]) + digest
 
 
 class _Writer(_Channel):
@@ -275,6 +294,9 @@ class _Writer(_Channel):
         to, body, headers, member = outgoing
         if any(len(text.encode()) > MAX_SHORT_TEXT for text in (to, *headers)):
             self._results[at] = Refused("Its routing key or a header's name is over 255 bytes.")
+            return
+        if any(name in headers for name in ROUTING_HEADERS):
+            self._results[at] = Refused("RabbitMQ reserves the headers CC and BCC. Rename it.")
             return
         message_id = member.id
         if len(message_id.encode()) > MAX_SHORT_TEXT:
