@@ -1,12 +1,14 @@
 """What all sources share, shown on a source of a user's own."""
 
 import dataclasses
+import itertools
 import json
 import logging
 import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -120,6 +122,91 @@ def test_receipts_are_forgotten_after_an_hour_but_not_before_the_source_is_read(
     assert app.drain().handled == 0
     source.done = 0
     assert app.drain().handled == 2
+
+
+def logged(numbers, log=""):
+    return [Record(*bodies([n]), str(n), position=n, log=log) for n in numbers]
+
+
+@pytest.fixture
+def slow():
+    """A handler that takes ten messages in two hours, and the numbers that it has taken."""
+    seen, turns = [], itertools.cycle([True, False])
+
+    @thresher.batch(size=10)
+    def handler(items: list[Event]):
+        if not next(turns):
+            raise thresher.RetryLater(7000)
+        seen.extend(item.n for item in items)
+
+    return handler, seen
+
+
+def test_receipts_stay_few_under_back_pressure_that_never_ends(make_app, clock, slow):
+    handler, seen = slow
+    source = Listed(logged(range(1000)), max_pending=20)
+    app = make_app(handler, sources=[source])
+    for _ in range(10):
+        assert app.drain().left
+        source.done -= 2  # the last acknowledgement was lost
+        clock.advance(7200)
+    assert seen == list(range(len(seen)))
+    with app._store.database.read() as tx:
+        kept = tx.run("receipts_within", source="list", log="", low=0, high=1000)
+    assert len(kept) <= 25 < source.done / 2  # a fetch is two records
+
+
+def test_a_receipt_outlasts_reading_that_may_not_have_brought_its_record(
+    make_app, clock, monkeypatch
+):
+    monkeypatch.setattr(pump, "DRAIN_STALL", -3600)  # each drain gives up after one fetch
+    source = Listed([])
+    source.caught_up = lambda: False
+    app = make_app(collector()[0], sources=[source])
+
+    def read(records):
+        source.records += records
+        handled = app.drain().handled
+        clock.advance(7200)
+        return handled
+
+    assert read(logged([0]) + logged([0], "idle")) == 2
+    assert read(logged([1])) == 1  # while another worker held 0 again, and died
+    assert read(logged([0])) == 0
+    assert read(logged([2])) == 1
+    assert read(logged([0], "idle")) == 0
+
+
+@pytest.mark.parametrize(("idle_for", "over"), [(3600, 10), (0, 100)])
+def test_a_source_adds_little_to_a_store_that_another_filled(build, monkeypatch, idle_for, over):
+    now = [1.0]
+    monkeypatch.setattr(pump, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(pump, "FIRST_FETCH", 10)
+    monkeypatch.setattr(pump, "LARGEST_FETCH", 10)
+    limits = []
+
+    class Late(Listed):
+        def fetch(self, limit, wait):
+            limits.append(limit)
+            return super().fetch(limit, wait)
+
+    early, late = Listed([], max_pending=1000), Late([], max_pending=1000, name="late")
+    app = build(collector(size=5000, max_wait=3600)[0], sources=[early, late])
+    count_pending, counts = app._store.count_pending, []
+    monkeypatch.setattr(
+        app._store, "count_pending", lambda *args: counts.append(1) or count_pending(*args)
+    )
+    with running(app):
+        eventually(lambda: limits)
+        early.records += events(range(1000))
+        eventually(lambda: early.done == 1000)
+        assert 0 < len(counts) < 50  # for 100 fetches
+        now[0] += idle_for
+        limits.clear()
+        eventually(lambda: len(limits) > 1)
+        late.records += events(range(1000))
+        eventually(lambda: 0 in limits)
+    assert late.done == over
 
 
 def test_a_drain_reads_a_stream_far_longer_than_max_pending(make_app):

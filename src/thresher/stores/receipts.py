@@ -14,6 +14,7 @@ from thresher.core.sources import Record
 from thresher.stores.protocol import Database, Transaction
 
 PURGE_CHUNK = 2_000
+KEPT = 3600.0  # at the least
 
 
 class Overtaken(Exception):
@@ -64,9 +65,27 @@ def add(tx: Transaction, receipts: Sequence[Receipt]) -> None:
 
 def purge(database: Database, source: str) -> None:
     """Call it only once the source has been read for long enough to bring any redelivery."""
+    _delete(database, "purge_receipts", source=source, kept=KEPT)
+
+
+def trim(database: Database, source: str, redelivery_time: float) -> None:
+    """Forget what each log has been read well past. It is safe at any time.
+
+    A redelivery that is due comes ahead of its log's new records. So a receipt from much later
+    shows that an earlier one's records were delivered again, if they were to be. The worker that
+    got them may have died too, so it takes a second receipt, `redelivery_time` later still.
+    """
+    with database.read() as tx:
+        logs = tx.run("logs_read_past", source=source, margin=redelivery_time)
+    for log, read_at in logs:
+        before = read_at - max(KEPT, redelivery_time)
+        _delete(database, "trim_receipts", source=source, log=log, before=before)
+
+
+def _delete(database: Database, query: str, **parameters: str | float) -> None:
     while True:
         with database.write() as tx:
-            if len(tx.run("purge_receipts", source=source, limit=PURGE_CHUNK)) < PURGE_CHUNK:
+            if len(tx.run(query, limit=PURGE_CHUNK, **parameters)) < PURGE_CHUNK:
                 return
 
 

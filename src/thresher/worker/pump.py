@@ -29,6 +29,7 @@ FIRST_BACKOFF = 0.1
 MAX_BACKOFF = 15.0
 STEADY = 3.0  # an idle connection that has lasted this long ends the backoff
 STORE_RETRY = 0.5
+COUNT_LIFE = 1.0  # an older count of the store is good for one more fetch
 PURGE_INTERVAL = 60.0
 SLOWEST_REPORT = 2.0
 # A drain leaves a broker that has failed this often in a row, over at least this many seconds.
@@ -53,6 +54,7 @@ class Pump:
         self._setup = setup
         self._intake = intake
         self._source = intake.source
+        self._redelivery_time = 2 * setup.lease + PURGE_INTERVAL
         self._alone = intake.ordered and not intake.source.partitioned
         self._wake = wake
         self._stop = stop
@@ -63,7 +65,7 @@ class Pump:
         self._failing_since = 0.0
         self._fetch_size = FIRST_FETCH
         self._allowance = 0  # how many more may be stored before the store is counted again
-        self._count_at = 0.0
+        self._count_at = self._count_lapses_at = self._trim_at = 0.0
         self._storing = False
 
     def run(self) -> None:
@@ -116,9 +118,12 @@ class Pump:
             now = time.monotonic()
             if not limit or self._state != "reading":
                 unbroken_since = now
-            elif now > unbroken_since + 2 * self._setup.lease + PURGE_INTERVAL:
+            elif now > unbroken_since + self._redelivery_time:
                 unbroken_since = now  # whatever was to be delivered again has been
                 self._purge()
+            if records and now >= self._trim_at:  # back-pressure may break every run of reading
+                self._trim_at = now + PURGE_INTERVAL
+                self._trim()
             if not draining:
                 continue
             if records or self._state != "reading":
@@ -169,16 +174,25 @@ class Pump:
         with suppress(StoreError):
             receipts.purge(self._setup.store.database, self._source.name)
 
+    def _trim(self) -> None:
+        with suppress(StoreError):
+            receipts.trim(self._setup.store.database, self._source.name, self._redelivery_time)
+
     def _limit(self) -> int:
         """How many records to ask for. Counting the store is a scan, so it is done seldom."""
         # A broker may have sent a fetch or two ahead, so a fetch is small beside `max_pending`.
         step = min(self._fetch_size, math.ceil(self._source.max_pending / 10))
-        if self._allowance < step and (started := time.monotonic()) >= self._count_at:
+        now = time.monotonic()
+        if now > self._count_lapses_at:  # others may have filled the store since
+            self._allowance = min(self._allowance, step)
+        if self._allowance < step and now >= self._count_at:
             room = self._count_room()
-            # Other workers see the same room, so each takes a part of it.
-            self._allowance = min(room, max(step, room // 4))
+            rest = 20 * (time.monotonic() - now)
+            # Other sources and workers see the same room, so each takes a part of it.
+            self._allowance = min(room, max(2 * step, room // 10))
+            self._count_lapses_at = now + max(rest, COUNT_LIFE)
             if room < step:
-                self._count_at = started + min(20 * (time.monotonic() - started), 2)
+                self._count_at = now + min(rest, 2)
         return max(0, min(step, self._allowance))
 
     def _count_room(self) -> int:

@@ -33,11 +33,28 @@ SELECT identities FROM thresher_receipts
 WHERE source = :source AND log = :log AND high >= :low AND low <= :high
 
 -- name: expired_receipt
--- After an hour, or after a week if its source is no longer read.
-stored_at < NOW() - 3600 AND (source = :source OR stored_at < NOW() - 604800)
+-- A source that is no longer read keeps its own for a week.
+stored_at < NOW() - :kept AND (source = :source OR stored_at < NOW() - 604800)
 
 -- name: purge_receipts
 DELETE FROM thresher_receipts WHERE {expired_receipt} AND stored_at IN (
     SELECT stored_at FROM thresher_receipts WHERE {expired_receipt} ORDER BY stored_at LIMIT :limit
+)
+RETURNING 1
+
+-- name: logs_read_past
+-- For each log, the time of the last receipt that another follows by the margin.
+SELECT log, max(stored_at) FROM (
+    SELECT log, stored_at, max(stored_at) OVER (PARTITION BY log) AS newest
+    FROM thresher_receipts WHERE source = :source
+) AS receipts
+WHERE stored_at < newest - :margin GROUP BY log
+
+-- name: passed_receipt
+source = :source AND log = :log AND stored_at < :before
+
+-- name: trim_receipts
+DELETE FROM thresher_receipts WHERE {passed_receipt} AND stored_at IN (
+    SELECT stored_at FROM thresher_receipts WHERE {passed_receipt} ORDER BY stored_at LIMIT :limit
 )
 RETURNING 1
