@@ -120,7 +120,8 @@ class Worker:
                 self._store_failed(error)
                 self._stopping.wait(STORE_RETRY)
                 continue
-            self._store_answered()
+            if not self._scheduler.running:  # or else a settlement will show it
+                self._store_answered()
             if fed or not idle:
                 self._story.hung(self.hung_calls())
                 poll = self._database.poll_interval(time.monotonic() - woken_at)
@@ -214,7 +215,9 @@ class Worker:
         """The handler has run, so keep its result for as long as the worker lives."""
         while True:
             try:
-                return call.commit()
+                report = call.commit()
+                self._store_answered()
+                return report
             except StoreError as error:
                 if self._stopping.is_set():
                     return None
@@ -223,13 +226,16 @@ class Worker:
                 self._stopping.wait(STORE_RETRY)
 
     def _store_failed(self, error: StoreError) -> None:
-        self._store_down_since = self._store_down_since or time.monotonic()
-        if self.setup.mode.draining and time.monotonic() > self._store_down_since + DRAIN_PATIENCE:
+        since = self._store_down_since = self._store_down_since or time.monotonic()
+        too_long = time.monotonic() > since + DRAIN_PATIENCE
+        # On SQLite, a handler of this very worker may be what holds the store.
+        at_work = any(call.running_since is not None for call in self.calls())
+        if self.setup.mode.draining and too_long and not at_work:
             raise error
         self._story.store_failed(error)
 
     def _store_answered(self) -> None:
-        if self._store_down_since is not None and not self._scheduler.running:
+        if self._store_down_since is not None:
             self._store_down_since = None
             self._story.store_is_back()
 

@@ -26,6 +26,7 @@ STATEMENTS = sql.load_statements(
 )
 
 _FIELDS = Draft.__struct_fields__
+_PARAMETER = re.compile(r":(\w+)")
 ROWS_PER_INSERT = 250
 RANGE_BITS = 40
 
@@ -66,8 +67,9 @@ class SQLiteTransaction:
         rows = list(zip(*varying.values(), strict=True)) or [()] * len(drafts)
         while rows:  # in few distinct sizes, so that few statements are prepared
             size = ROWS_PER_INSERT if len(rows) >= ROWS_PER_INSERT else 2 ** int(log2(len(rows)))
-            statement = _insert_statement(tuple(shared), tuple(varying), size)
-            self._cursor.execute(statement, [*shared.values(), *chain.from_iterable(rows[:size])])
+            statement, names = _insert_statement(tuple(shared), tuple(varying), size)
+            bound = [*map(shared.get, names), *chain.from_iterable(rows[:size])]
+            self._cursor.execute(statement, bound)
             del rows[:size]
 
     def _seqs(self, scopes: list[str]) -> tuple[int, ...]:
@@ -99,10 +101,13 @@ class SQLiteTransaction:
 
 
 @lru_cache(256)
-def _insert_statement(shared: tuple[str, ...], varying: tuple[str, ...], size: int) -> str:
-    sources = dict.fromkeys(("seq", *_FIELDS), "NULL")
-    sources.update({field: f"?{n}" for n, field in enumerate(shared, start=1)})
+def _insert_statement(
+    shared: tuple[str, ...], varying: tuple[str, ...], size: int
+) -> tuple[str, list[str]]:
+    """The statement for `size` rows, and the shared fields to bind before them."""
+    sources = dict.fromkeys(("seq", *_FIELDS), "NULL") | dict.fromkeys(shared, "?")
     sources.update({field: f"column{n}" for n, field in enumerate(varying, start=1)})
+    names = [name for name in _PARAMETER.findall(STATEMENTS["insert"]) if name in shared]
+    statement = _PARAMETER.sub(lambda name: sources[name[1]], STATEMENTS["insert"])
     row = f"({', '.join('?' * len(varying)) or 0})"
-    statement = re.sub(r":(\w+)", lambda name: sources[name[1]], STATEMENTS["insert"])
-    return f"{statement} FROM (VALUES {', '.join([row] * size)})"
+    return f"{statement} FROM (VALUES {', '.join([row] * size)})", names
