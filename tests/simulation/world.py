@@ -107,7 +107,7 @@ class World:
         self.frozen.clear()
         self.flake_rate, self.was_flaky, self.detours = 0, self.flake_rate > 0, False
         self._pass_time(max(0, self.outage_until - self.clock.now()))
-        for _ in range(3_000):
+        for _ in range(30_000):  # a long run of poison in one key dies one by one
             if len(self.fates) == len(self.messages):
                 return
             if not any([self._step(worker) for worker in self.workers]):  # noqa: C419
