@@ -176,7 +176,7 @@ def test_flake_proof_fewer_than_1_in_10000_die(open_app, clock, size, concurrenc
     assert len(spy.handled) + len(dead(app)) == total
 
 
-@pytest.mark.parametrize(("size", "good"), [(500, 1), (100, 500), (1, 5)])
+@pytest.mark.parametrize(("size", "good"), [(500, 1), (100, 500), (1, 100)])
 def test_unblocked_good_messages_get_past_2000_bad_ones(make_app, size, good):
     spy = Spy(size=size)
     app = make_app(spy.handler)

@@ -4,7 +4,8 @@ A long run of failures is an outage or a run of bad messages. Counting from the 
 
 1. The first 30 or so calls are free: batches, retries, probes and suspects take turns.
 2. Then only scouts run: single items, the newest and others at random. One that passes shows that
-   the handler works, and the count starts again.
+   the handler works, and the count starts again. For as long as the newest then pass and nothing
+   else does, they keep a turn, so that good messages do not wait for a bad run to be probed.
 3. After 10 scouts the scope is down. Calls back off to one in 15 s, but 2 more are kept for new
    messages.
 
@@ -36,7 +37,7 @@ NEGLIGIBLE_FLAKINESS = 0.001
 # A longer run of failures is taken for an outage, which says little about chance.
 CHANCE_RUN = 5
 
-_TURNS = (Kind.FRESH, Kind.RESUME, Kind.SUSPECT)
+_TURNS = (Kind.FRESH, Kind.RESUME, Kind.SUSPECT, Kind.SCOUT)
 
 
 class Scope(Struct):
@@ -97,6 +98,8 @@ def _free_moves(scope: Scope, handler: AnyHandler, mode: Mode, now: float) -> li
     moves = []
     if scope.oldest is not None:
         moves.append(Move(ripe_at(scope, handler, mode, now), Kind.FRESH))
+        if health.scouting:
+            moves.append(Move(moves[0].at, Kind.SCOUT))
     if scope.resume_at is not None:
         moves.append(Move(scope.resume_at, Kind.RESUME))
     tick = scope.suspect_tick
@@ -104,7 +107,7 @@ def _free_moves(scope: Scope, handler: AnyHandler, mode: Mode, now: float) -> li
     if proven:
         moves.append(Move(0, Kind.SUSPECT))
     if len(moves) > 1:
-        moves.sort(key=lambda move: (_TURNS.index(move.kind) - _TURNS.index(health.turn) - 1) % 3)
+        moves.sort(key=lambda move: (_TURNS.index(move.kind) - _TURNS.index(health.turn) - 1) % 4)
     if tick is not None and not proven:
         moves.append(Move(health.next_try, Kind.RECHECK, paced=True))
     return moves
@@ -215,10 +218,12 @@ def ended(
             queue = replace(queue, paused_until=max(queue.paused_until, until))
     if verdict.signal in (Signal.PASSED, Signal.RECOVERED):
         health = replace(health, proof=max(health.proof, lease.tick))
-        return _passed(health, lease, verdict), _passed(queue, lease, verdict)
+        health = replace(_passed(health, lease, verdict), scouting=lease.kind is Kind.SCOUT)
+        return health, _passed(queue, lease, verdict)
     if verdict.error is None or verdict.pause is not None:
         return health, queue
-    health = replace(health, tick=health.tick + 1)
+    scouting = health.scouting and lease.kind is not Kind.SCOUT
+    health = replace(health, tick=health.tick + 1, scouting=scouting)
     for batch in verdict.batches:
         batch.tick, batch.by_chance = health.tick, health.failures < CHANCE_RUN
     if verdict.signal is not Signal.FAILED or not _is_paced(handler, mode):

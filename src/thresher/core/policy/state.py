@@ -32,14 +32,14 @@ class Batch(Struct, omit_defaults=True):
 
 
 class Kind(Enum):
-    """The kinds of call. The first three take turns, in this order."""
+    """The kinds of call. The first four take turns, in this order."""
 
     FRESH = "fresh"  # a new batch
     RESUME = "resume"  # a retry, or the next step of a probe
     SUSPECT = "suspect"  # a suspect, after a pass in its scope
+    SCOUT = "scout"  # one item, to tell an outage from bad messages
     RECHECK = "recheck"  # a suspect, on a timer
     OVERDUE = "overdue"  # a suspect's last chance
-    SCOUT = "scout"  # one item, to tell an outage from bad messages
     RECOVER = "recover"  # no call: the judgement of one whose worker is gone
 
 
@@ -59,6 +59,7 @@ class Health(Struct, omit_defaults=True):
     next_try: float = 0
     newest_tried: float = 0
     paused_until: float = 0
+    scouting: bool = False  # scouts pass, and so far nothing else has
     turn: Kind = Kind.FRESH
     error: str | None = None
 
