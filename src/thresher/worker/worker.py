@@ -26,6 +26,7 @@ log = logging.getLogger("thresher")
 STORE_RETRY = 0.5
 # A drain raises once its store has been away for this long. Any other worker waits for ever.
 DRAIN_PATIENCE = 60.0
+RELAY_PATIENCE = 0.05
 PURGE_INTERVAL = 60.0
 # Time for a cancelled coroutine to unwind, or a thread that is only just late to return.
 HUNG_GRACE = 2.0
@@ -201,10 +202,10 @@ class Worker:
 
     def _relay(self, call: Call) -> Call | None:
         """In a backlog, this spares each batch one commit and two changes of thread."""
-        if self._stopping.is_set() or not self._scheduling.acquire(blocking=False):
+        if not call.went_plainly or not self._scheduling.acquire(timeout=RELAY_PATIENCE):
             return None
         try:
-            return self._scheduler.relay(call)
+            return None if self._stopping.is_set() else self._scheduler.relay(call)
         except StoreError:
             self._strays = True  # the claim may have committed unheard
             return None
