@@ -25,6 +25,7 @@ class Record(Struct, gc=False):
     fault: str | None = None  # why this is no ordinary record, and is to be dead-lettered
     # If the broker keeps a log: a number that rises along it, and which log it is, if there are
     # several. Redeliveries are then dropped with one write for a fetch, not one for each record.
+    # They must come ahead of new records, for old receipts are trimmed as the log moves on.
     position: int | None = None
     log: str = ""
 
