@@ -107,7 +107,8 @@ def _free_moves(scope: Scope, handler: AnyHandler, mode: Mode, now: float) -> li
     if proven:
         moves.append(Move(0, Kind.SUSPECT))
     if len(moves) > 1:
-        moves.sort(key=lambda move: (_TURNS.index(move.kind) - _TURNS.index(health.turn) - 1) % 4)
+        following = _TURNS.index(health.turn) + 1
+        moves.sort(key=lambda move: (_TURNS.index(move.kind) - following) % len(_TURNS))
     if tick is not None and not proven:
         moves.append(Move(health.next_try, Kind.RECHECK, paced=True))
     return moves
