@@ -136,4 +136,5 @@ def poison(place: Place, count: int) -> dict[str, object]:
     logging.disable()  # the report tells it
     tally = PoisonedTally()
     with open_app(place, batch(tally.handle)) as app:
-        return tally.outcome(left=app.drain().left, dead=app.dead_letters.count())
+        left, [status] = app.drain().left, app.status().values()
+        return {**tally.outcome(left=left, dead=status.dead), "suspects": status.suspects}

@@ -86,6 +86,7 @@ def poison_fates(steps: Sequence[Any]) -> tuple[int, int, int, str, int]:
     left, dead = workers[-1]["left"], workers[-1]["dead"]
     queued = min(left, SIZE - 1 - handled)
     fate = "dead letter" if dead else "still queued" if left > queued else "lost"
+    fate = "suspect" if workers[-1].get("suspects") else fate
     return handled, queued, SIZE - 1 - handled - queued, fate, sum(w["calls"] for w in workers)
 
 

@@ -58,7 +58,7 @@ def test_a_repeat_does_not_make_up_for_a_lost_message():
 
 def test_the_poison_experiment_accounts_for_all_500(measure):
     steps = measure(plan.POISONS["poison.sqlite"], 500)
-    assert report.poison_fates(steps)[:4] == (499, 0, 0, "dead letter")
+    assert report.poison_fates(steps)[:4] == (499, 0, 0, "suspect")
 
 
 def test_writing_a_section_leaves_the_rest_of_the_page(tmp_path):

@@ -20,7 +20,7 @@ from thresher.core.handlers import AnyHandler, Handler
 from thresher.core.intake import intakes_for
 from thresher.core.letters import Hook
 from thresher.core.messages import Draft
-from thresher.core.policy.pacing import Mode
+from thresher.core.policy.state import Mode
 from thresher.core.routing import Headers, PerMessage, Router
 from thresher.core.rules import Rule, check_rules
 from thresher.core.signatures import Need

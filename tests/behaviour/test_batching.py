@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 import thresher
-from tests.support.messages import Job, Spy, by_key, dead, jobs
+from tests.support.messages import AT_ONCE, Job, Spy, by_key, dead, jobs
 from tests.support.stepper import Stepper
 from thresher import BatchContext, Envelope, Item
 from thresher.core import forming
@@ -230,7 +230,7 @@ def test_a_batcher_makes_the_items_and_size_counts_members(make_app):
 
 
 def test_a_merged_items_members_share_its_fate(make_app):
-    @thresher.batch(batcher=sum_by_key, message_type=Job)
+    @thresher.batch(batcher=sum_by_key, message_type=Job, probe=AT_ONCE)
     def totals(items):
         if any(key == "k1" for key, _ in items):
             raise ValueError
@@ -239,6 +239,27 @@ def test_a_merged_items_members_share_its_fate(make_app):
     app.publish_many(jobs(9, keys=3))
     assert app.drain().handled == 6
     assert dead(app) == [1, 4, 7]
+
+
+@pytest.mark.parametrize("before", ["batcher", "coalesce_by"])
+@pytest.mark.parametrize("after", [{}, {"size": 2}, {"order_by": by_key}])
+def test_a_deploy_that_stops_merging_gives_the_handler_every_member(
+    open_app, shared_url, clock, before, after
+):
+    def pause(items: list[Job]):
+        raise thresher.RetryLater(10)
+
+    options = (
+        {"batcher": sum_by_key, "message_type": Job} if before == "batcher" else {before: by_key}
+    )
+    old = open_app(shared_url, thresher.batch(name="work", **options)(pause), clock=clock)
+    old.publish_many(jobs(9, keys=3))
+    assert old.drain().left == 9
+    clock.advance(11)
+    spy = Spy(**after)
+    assert open_app(shared_url, spy.handler, clock=clock).drain().handled == 9
+    assert spy.handled == list(range(9))
+    assert max(map(len, spy.calls)) <= spy.handler.size
 
 
 def test_a_batchers_items_are_weighed(make_app):
@@ -258,7 +279,8 @@ def test_a_batcher_that_raises_on_one_message_costs_that_message(make_app):
     def fussy(members):
         return [Item(1 / member.message.n, [member]) for member in members]
 
-    app = make_app(thresher.batch(batcher=fussy, message_type=Job, name="w")(lambda items: None))
+    decorate = thresher.batch(batcher=fussy, message_type=Job, name="w", probe=AT_ONCE)
+    app = make_app(decorate(lambda items: None))
     app.publish_many(jobs(8, start=-3))
     assert app.drain().handled == 7
     assert dead(app) == [0]

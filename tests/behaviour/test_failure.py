@@ -85,11 +85,11 @@ def test_none_dead_letters_the_batch_whole(make_app):
 
 
 def test_bisect_halves_from_the_left(make_app):
-    spy = Spy(probe=Probe.bisect(attempts=1))
+    spy = Spy(probe=Probe.bisect(attempts=1, retry_for=0))
     app = make_app(spy.handler)
     app.publish_many(jobs(8, bad=[5]))
     app.drain()
-    assert spy.calls == [list(range(8)), [0, 1, 2, 3], [4, 5], [4], [5], [6, 7]]
+    assert spy.calls == [list(range(8)), [0, 1, 2, 3], [4, 5, 6, 7], [4, 5], [4], [5], [6, 7]]
     assert dead(app) == [5]
 
 
@@ -314,14 +314,15 @@ def test_a_drain_leaves_a_lone_suspect_and_giving_up_kills_it(make_app):
     app.publish(Job(0, bad=True))
     assert app.drain() == thresher.Drained(left=1)
     status = app.status()["work"]
-    assert (status.retrying, status.suspects, status.state) == (1, 1, "ok")
+    assert (status.retrying, status.suspects, status.state) == (1, 1, "degraded")
     assert app.drain(give_up=True) == thresher.Drained(dead=1)
 
 
-def test_giving_up_tries_every_message_of_a_scope_that_is_down(make_app):
+def test_giving_up_tries_every_message_of_a_scope_that_is_down(make_app, clock):
     app = make_app(Spy(size=20).handler)
     app.publish_many(jobs(100, bad=range(100)))
     assert app.drain() == thresher.Drained(left=100)
+    clock.advance(60)
     assert app.status()["work"].state == "down"
     assert app.drain(give_up=True) == thresher.Drained(dead=100)
     assert app.status()["work"].state == "ok"

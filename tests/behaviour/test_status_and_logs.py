@@ -2,7 +2,9 @@ import logging
 
 import pytest
 
+import thresher
 from tests.support.messages import Job, Spy, by_key, jobs
+from tests.support.orders import Order
 from tests.support.stepper import Stepper
 
 
@@ -33,15 +35,87 @@ def test_a_renamed_handlers_queue_is_named_by_status_and_at_start_up(open_app, s
     assert "old: 3 messages stranded" in caplog.text
 
 
-def test_a_probe_is_told_in_a_few_lines(make_app, caplog):
+def test_a_bad_message_is_told_in_a_few_lines(make_app, caplog):
     caplog.set_level(logging.INFO, "thresher")
     app = make_app(Spy(size=500).handler)
     ids = app.publish_many(jobs(1000, bad=[7]))
-    app.drain()
-    assert "of 500 items failed: ValueError: a bad job" in caplog.messages[0]
-    assert f"message {ids[7]} is dead" in caplog.text
-    assert "499 handled" in caplog.text
-    assert len(caplog.messages) == 3
+    Stepper(app).run(3700)
+    failed, suspect, summary, death = caplog.messages
+    assert "of 500 items failed: ValueError: a bad job" in failed
+    assert f"is degraded. Message {ids[7]} is a suspect: ValueError" in suspect
+    assert "will be dead if it still fails in 60 min" in suspect
+    assert ".isolate()" in suspect
+    assert "499 handled, 0 dead, 1 suspect" in summary
+    assert f"message {ids[7]} is dead, because it failed alone for 3600 s" in death
+
+
+def test_a_scope_is_degraded_for_as_long_as_it_holds_a_suspect(make_app, clock):
+    app = make_app(Spy().handler)
+    app.publish_many(jobs(10, bad=[3]), tenant="acme")
+    worker, start = Stepper(app), clock.now()
+    worker.run(1800)
+    status = app.status()["work"]
+    [scope] = status.scopes
+    assert (status.state, scope.state, scope.tenant, scope.suspects) == ("degraded",) * 2 + (
+        "acme",
+        1,
+    )
+    assert status.since.timestamp() == pytest.approx(start, abs=2)
+    assert status.dead_at.timestamp() == pytest.approx(start + 3600, abs=2)
+    worker.run(1810)
+    status = app.status()["work"]
+    assert (status.state, status.since, status.dead_at, status.dead) == ("ok", None, None, 1)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_scope_is_down_after_a_minute_however_few_its_messages(make_app, clock, count):
+    app = make_app(Spy(max_wait=0).handler)
+    app.publish_many(jobs(count, bad=range(count)))
+    worker, start = Stepper(app), clock.now()
+    worker.run(59)
+    assert app.status()["work"].state == "degraded"
+    for seconds in (2, 3600):
+        worker.run(seconds)
+        status = app.status()["work"]
+        assert (status.state, status.dead) == ("down", 0)
+        assert status.since.timestamp() == pytest.approx(start, abs=0.1)
+
+
+@pytest.mark.parametrize("answer", ["outcome", "poison", "rule", "undecodable"])
+def test_any_answer_ends_an_outage(open_app, shared_url, clock, answer):
+    @thresher.batch(size=10, rules=[thresher.On(KeyError).dead_letter()])
+    def work(items: list[Job], outcome: thresher.Outcome):
+        if clock.now() < end:
+            raise OSError
+        if answer == "poison":
+            raise thresher.Poison(*items)
+        if answer == "rule":
+            raise KeyError
+        for item in items:
+            outcome.dead_letter(item, "no such account")
+
+    @thresher.batch(size=10, name="work")
+    def deployed(items: list[Order]):
+        pass
+
+    app, end = open_app(shared_url, work, clock=clock), clock.now() + 100
+    app.publish_many(jobs(100))
+    Stepper(app).run(100)
+    assert app.status()["work"].state == "down"
+    app = open_app(shared_url, deployed if answer == "undecodable" else work, clock=clock)
+    Stepper(app).run(35)
+    assert (app.status()["work"].state, app.dead_letters.count()) == ("ok", 100)
+
+
+def test_many_failing_scopes_make_few_lines_about_being_down(open_app, clock, caplog):
+    app = open_app("memory://", Spy(max_wait=0).handler, clock=clock)
+    app.publish_many(jobs(60, bad=range(60)), tenant=lambda job: str(job.n))
+    worker = Stepper(app)
+    for n in range(200):
+        app.publish(Job(n), tenant="healthy")
+        worker.run(1)
+    assert 0 < sum("is down" in line for line in caplog.messages) <= 10
+    assert 0 < sum("is degraded" in line for line in caplog.messages) <= 10
 
 
 def test_many_deaths_in_a_batch_are_summed_up(make_app, caplog):
@@ -69,7 +143,7 @@ def test_logs_and_status_tell_that_a_scope_is_down_and_then_back(make_app, caplo
     assert status.state == "down"
     assert status.reason.startswith("work (tenant acme) is down: ConnectionError: refused")
     assert 0 <= status.next_try.timestamp() - worker.clock.now() <= 15
-    assert sum("is down" in line and "Next try in" in line for line in caplog.messages) == 1
+    assert sum("is down. Every call has failed since" in line for line in caplog.messages) == 1
     assert len(caplog.messages) < 8
     errors.clear()
     worker.run(20)

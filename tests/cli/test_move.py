@@ -59,14 +59,15 @@ def test_a_batch_that_waits_keeps_its_id_and_its_pause(shop, cli, clock):
     assert calls[0] == calls[1]
 
 
-def test_probes_that_an_outage_stopped_go_on(shop, cli, desk):
+def test_probes_that_an_outage_stopped_go_on(shop, cli, desk, clock):
     desk.go_down(shop(desk.handler("old")), ConnectionError())
     new = shop(desk.handler("new"))
     cli(MOVE)
 
     desk.error, desk.bad = None, {1_150: KeyError()}
     new.drain()
-    for number in range(10):  # just after an outage, a conviction takes more passes
+    for number in range(10):
+        clock.advance(900)
         new.publish(Order(number))
         new.drain()
 

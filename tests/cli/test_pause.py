@@ -1,6 +1,5 @@
 import thresher
 from tests.support.orders import Desk, Order, lease
-from thresher.core.policy.pacing import Mode
 from thresher.core.policy.state import Signal, Verdict
 from thresher.stores.settle import Settlement
 
@@ -28,7 +27,7 @@ def test_a_call_that_was_running_does_not_end_the_pause(shop, cli):
     cli("pause shop:app ship")
 
     passed = Verdict(Signal.PASSED, handled=[row.seq for row in running.rows])
-    app._store.settle(app.handlers["ship"], running, Settlement(passed), Mode())
+    app._store.settle(app.handlers["ship"], running, Settlement(passed))
 
     assert app.status()["ship"].state == "paused"
 

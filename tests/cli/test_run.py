@@ -47,7 +47,7 @@ def test_a_drain_in_a_terminal_shows_a_progress_bar_and_the_log(project):
     publish(project, "range(-1, 300)")
     ours, theirs = pty.openpty()
     env = {**project.env, "TERM": "xterm", "COLUMNS": "200"}
-    command = [*THRESHER, "run", "jobs:app", "--drain"]
+    command = [*THRESHER, "run", "jobs:app", "--drain", "--give-up"]
     with subprocess.Popen(command, cwd=project.path, env=env, stdout=theirs, stderr=theirs):
         os.close(theirs)
         screen = b""

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import signal
 
 import thresher
@@ -46,10 +47,27 @@ def test_a_scope_that_is_down_is_explained_and_fails_the_check(shop, cli):
 
     result = cli("status shop:app --check", code=1)
 
-    assert "ship (tenant acme) is down, next try in" in result.stdout
-    assert "Unhealthy: ship (tenant acme) is down: ConnectionError" in result.stderr
+    assert re.search(r"\(tenant acme\) is down since .* UTC, next try", result.stdout)
+    assert re.search(
+        r"Unhealthy: ship \(tenant acme\) is down since .*: ConnectionError", result.stderr
+    )
     assert "[bold]x[/nope] :smile: \\x1b[2J" in result.stdout
     assert result.output.replace("\n", "").isprintable()
+
+
+def test_a_suspect_is_explained_and_passes_the_check(shop, cli):
+    desk = Desk()
+    app = shop(desk.handler())
+    desk.bad = {1: KeyError("sku")}
+    app.publish_many(map(Order, range(3)))
+    app.drain()
+    app._store.renew("w1", ["ship"], 30)
+
+    shown = " ".join(cli("status shop:app --check").stdout.split())
+
+    assert re.search(r"ship is degraded since .* UTC, next try in 1\d s: KeyError: 'sku'", shown)
+    assert re.search(r"1 suspect. It will be dead in (59|60) min if it keeps failing", shown)
+    assert ".isolate()" in shown
 
 
 def test_the_check_wants_a_worker_only_for_messages_that_are_due(shop, cli, clock):

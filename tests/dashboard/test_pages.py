@@ -78,6 +78,26 @@ def test_a_stranded_queue_is_explained(open_app, sqlite_url, browse):
     assert "thresher move APP old NEW" in browse(open_app(sqlite_url)).get("/").text
 
 
+def test_a_suspect_is_explained_until_it_passes(make_app, browse, monkeypatch, clock):
+    monkeypatch.setattr(views, "REST", 0)
+    desk = Desk()
+    app = make_app(desk.handler())
+    desk.bad = {1: KeyError("sku")}
+    app.publish_many(map(Order, range(3)), tenant="acme")
+    app.drain()
+    clock.advance(600)
+    web = browse(app)
+
+    text = " ".join(re.sub("<[^>]+>", "", web.get("/").text).split())
+    assert "ship (tenant acme) is degraded" in text
+    assert "It holds 1 suspect, failing alone since 10 min ago" in text
+    assert re.search(r"It will be dead in (49|50) min if it keeps failing. To decide at once", text)
+
+    desk.bad = {}
+    app.drain()
+    assert "degraded" not in web.get("/").text
+
+
 def test_a_source_that_is_down_is_explained(make_app, browse, monkeypatch):
     monkeypatch.setattr(views, "REST", 0)
     app = make_app(Desk().handler(), sources=[Unread()])

@@ -6,8 +6,10 @@ from random import Random
 
 import pytest
 
-from tests.support.messages import Job, Spy, dead, jobs, refuse_bad
+from tests.support.messages import AT_ONCE, Job, Spy, dead, jobs, refuse_bad
 from tests.support.stepper import Stepper
+from tests.support.trouble import Trial, brownout, outage
+from thresher import Drained, Probe
 
 SOAK = bool(os.environ.get("THRESHER_SOAK"))
 
@@ -29,14 +31,21 @@ class Service:
 
 def isolate(app, spy, position):
     app.publish_many(jobs(500, bad=[position]))
-    app.drain()
-    assert dead(app) == [position]
+    assert app.drain() == Drained(handled=499, left=1)
     assert sorted(spy.handled) == [n for n in range(500) if n != position]
     assert len(spy.calls) <= 16
+    worker = Stepper(app, position)
+    worker.run(3590)
+    assert dead(app) == []
+    worker.run(15)
+    assert dead(app) == [position]
+    assert len(spy.calls) <= 30
 
 
 @pytest.mark.parametrize("position", [0, 1, 250, 498, 499])
-def test_isolated_one_poison_in_500_is_dead_within_16_calls(make_app, position):
+def test_isolated_one_poison_in_500_is_set_aside_within_16_calls_and_dead_within_30(
+    make_app, position
+):
     spy = Spy(size=500)
     isolate(make_app(spy.handler), spy, position)
 
@@ -55,7 +64,7 @@ def test_isolated_several_poison_messages_cost_only_themselves(make_app, bad):
     app.publish_many(jobs(100, bad))
     assert app.drain().handled == 100 - len(bad)
     app.publish(Job(100))
-    app.drain()
+    Stepper(app).run(3610)
     assert dead(app) == bad
 
 
@@ -64,11 +73,12 @@ def test_isolated_poison_alone_waits_and_dies_once_healthy_messages_flow(make_ap
     app = make_app(spy.handler)
     app.publish(Job(0, bad=True))
     worker = Stepper(app)
-    worker.run(1000)
-    assert (dead(app), app.status()["work"].state) == ([], "ok")
+    worker.run(4000)
+    assert (dead(app), app.status()["work"].state) == ([], "down")
     app.publish_many(jobs(50, start=1))
     worker.run(0.01)
     assert spy.calls[-2:] == [list(range(1, 51)), [0]]
+    worker.run(80)
     assert dead(app) == [0]
 
 
@@ -146,12 +156,60 @@ def test_outage_proof_failing_tenants_do_not_slow_the_others(make_app, clock, br
         assert spy.handled[-1:] == [n]
 
 
+@pytest.mark.parametrize("latency", [0.001, 0.03, 0.2])
+@pytest.mark.parametrize("error", [ConnectionError, RuntimeError])
+def test_outage_proof_what_an_outage_split_joins_up_again(latency, error):
+    for seed, seconds in enumerate([0.1, 0.33, 0.4, 0.55, 0.8, 1.3, 2, 7, 45, 1000]):
+        with Trial(
+            outage(0, seconds), error=error, latency=latency, max_wait=0, seed=seed
+        ) as trial:
+            trial.publish(20)
+            trial.finish(seconds + 20)
+            assert len(trial.handled_at) == 20
+            assert sum(call.passed for call in trial.calls) <= 3
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_outage_proof_one_pass_in_a_long_outage_kills_nothing(size):
+    def fails(now, jobs):
+        return now < 15_000 and jobs[0].n != 40
+
+    with Trial(fails, size=size) as trial:
+        trial.publish(40)
+        trial.run(7200)
+        trial.publish(1)
+        trial.finish()
+        assert trial.handled_at[40] < 7260
+        assert (trial.dead, len(trial.handled_at)) == ([], 41)
+
+
+def test_outage_proof_a_batch_that_may_not_be_split_is_one_mail(url):
+    probe = Probe.none(retry_for=600)
+    with Trial(outage(0, 90), error=ConnectionError, probe=probe, store=url) as trial:
+        trial.publish(20)
+        trial.finish(110)
+        assert len(trial.handled_at) == 20
+        assert {len(call.jobs) for call in trial.calls} == {20}
+
+
+@pytest.mark.parametrize(("size", "concurrency"), [(1, 1), (1, 10), (20, 1), (20, 4)])
+def test_flake_proof_the_handler_keeps_half_its_rate(size, concurrency):
+    calls, latency = 1500, 0.05
+    with Trial(
+        brownout(0.2, seed=size), latency=latency, size=size, concurrency=concurrency
+    ) as trial:
+        trial.publish(calls * size)
+        trial.finish()
+        assert len(trial.handled_at) == calls * size
+        assert trial.ended_at <= 2 * calls * latency / concurrency
+
+
 def flaky(seed):
     random = Random(seed)
 
     def act(items):
         if random.random() < 0.2:
-            raise ConnectionError
+            raise RuntimeError
 
     return act
 
@@ -166,14 +224,13 @@ def test_flake_proof_on_every_store(make_app, size):
 
 @pytest.mark.soak
 @pytest.mark.parametrize(("size", "concurrency"), [(1, 1), (1, 10), (2, 1), (500, 1)])
-def test_flake_proof_fewer_than_1_in_10000_die(open_app, clock, size, concurrency):
+def test_flake_proof_nothing_dies(open_app, clock, size, concurrency):
     total = 100_000 if SOAK else 2_500
     spy = Spy(flaky(concurrency), size=size, concurrency=concurrency)
     app = open_app("memory://", spy.handler, clock=clock)
     app.publish_many(jobs(total))
     Stepper(app).run(86_400, latency=0.05)
-    assert len(dead(app)) < total / 10_000
-    assert len(spy.handled) + len(dead(app)) == total
+    assert (dead(app), len(spy.handled)) == ([], total)
 
 
 @pytest.mark.parametrize(("size", "good"), [(500, 1), (100, 500), (1, 100)])
@@ -196,7 +253,7 @@ def test_unblocked_when_each_bad_message_has_its_own_tenant(make_app, clock):
 
 
 def test_unblocked_the_bad_ones_die_as_further_calls_succeed(make_app):
-    spy = Spy(max_wait=0)
+    spy = Spy(max_wait=0, probe=AT_ONCE)
     app = make_app(spy.handler)
     app.publish_many(jobs(200, bad=range(200)))
     worker = Stepper(app)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.messages import Job, Spy, by_key, dead, jobs
+from tests.support.messages import AT_ONCE, Job, Spy, by_key, dead, jobs
 from tests.support.stepper import Stepper
 
 KEYED = pytest.mark.parametrize("keying", ["coalesce_by", "order_by"])
@@ -40,7 +40,7 @@ def test_never_stale_a_newer_value_waits_for_a_retry(make_app, keying):
 
 
 def test_never_stale_older_values_never_run_in_place_of_a_poisoned_one(make_app):
-    spy = Spy(coalesce_by=by_key)
+    spy = Spy(coalesce_by=by_key, probe=AT_ONCE)
     app = make_app(spy.handler)
     app.publish_many([Job(1, "a"), Job(2, "a"), Job(4, "b"), Job(3, "a", True)])
     app.drain()
@@ -60,7 +60,7 @@ def test_never_stale_a_newer_message_coalesces_with_a_suspect(make_app):
 
 
 def test_never_stale_a_waiting_key_holds_back_only_itself(make_app):
-    spy = Spy(order_by=by_key)
+    spy = Spy(order_by=by_key, probe=AT_ONCE)
     app = make_app(spy.handler)
     app.publish_many(jobs(300, bad=[0], keys=1))
     assert app.drain().left == 300

@@ -70,3 +70,23 @@ def test_on_time_an_expired_message_is_discarded_counted_and_logged(
     assert app.drain() == thresher.Drained(handled=3, discarded=7)
     assert spy.calls == [[7, 8, 9]]
     assert "discarded 7 messages that had expired" in caplog.text
+
+
+@pytest.mark.parametrize("error", [ConnectionError(), thresher.RetryLater(3600)])
+@pytest.mark.parametrize("options", [{}, {"order_by": by_key}, {"coalesce_by": by_key}])
+def test_on_time_no_retry_or_probe_gets_a_message_that_has_expired(make_app, clock, error, options):
+    start, late = clock.now(), []
+
+    def act(items):
+        if clock.now() > start + 60.01:
+            late.extend(m.message.n for m in spy.contexts[-1].members if m.message.n < 20)
+        if clock.now() < start + 600:
+            raise error
+
+    spy = Spy(act, **options)
+    app = make_app(spy.handler)
+    app.publish_many(jobs(20, keys=7), expires_in=60)
+    app.publish_many(jobs(3, keys=3, start=20))
+    Stepper(app).run(3700)
+    assert (late, sorted(spy.handled)) == ([], [20, 21, 22])
+    assert (app.status()["work"].pending, app.dead_letters.count()) == (0, 0)

@@ -125,14 +125,14 @@ def test_crash_proof_a_probe_goes_on_after_kill_9(site):
     site.project.kill(worker)
     site.release()
     site.drain("--give-up")
-    assert [len(call["n"]) for call in site.calls[:6]] == [16, 16, 16, 8, 8, 4]
+    assert [len(call["n"]) for call in site.calls[:7]] == [16, 16, 16, 8, 8, 8, 4]
     assert sorted(site.handled) == [n for n in range(16) if n != 12]
     [letter] = site.app.dead_letters.find()
     assert (letter.id, letter.tenant, letter.headers) == (ids[12], "a", {"h": "v"})
 
 
 def test_crash_proof_a_message_that_kills_its_process_is_isolated(site):
-    site.deploy("size=4, concurrency=3")
+    site.deploy("size=4, concurrency=3, probe=thresher.Probe.bisect(retry_for=0)")
     site.app.publish_many(Job(n, "exit" if n == 3 else None) for n in range(12))
     result = site.drain()
     assert set(site.handled) == set(range(12)) - {3}
@@ -149,10 +149,23 @@ def test_crash_proof_a_crash_blames_no_call_that_ran_beside_another(site):
     site.start()
     eventually(lambda: site.calls)
     site.app.publish(Job(1, "exit"))
-    eventually(lambda: len(site.calls) >= 3)
+    eventually(lambda: len({call["pid"] for call in site.calls}) >= 3)  # now each runs alone
     site.release()
     eventually(lambda: site.app.status()["work"].pending == 0)
     assert (site.handled, dead(site.app)) == ([0], [1])
+
+
+def test_crash_proof_calls_run_together_again_after_one_kill_9(site):
+    site.deploy("size=1, concurrency=40")
+    site.app.publish_many(jobs(40))
+    site.hold()
+    site.start()
+    eventually(lambda: len(site.calls) == 40)
+    os.kill(site.calls[0]["pid"], signal.SIGKILL)
+    eventually(lambda: len(site.calls) == 80)  # none has ended, so all 40 are running
+    site.release()
+    eventually(lambda: site.app.status()["work"].pending == 0)
+    assert sorted(site.handled) == list(range(40))
 
 
 def test_a_thread_that_never_returns_has_its_process_replaced(site):

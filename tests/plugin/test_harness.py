@@ -109,15 +109,46 @@ def test_pauses_are_honoured(harness):
     assert times(test, start) == [0, 60, 120, 180]
 
 
-def test_a_suspect_dies_on_evidence(harness):
+def test_advance_waits_out_retry_for(harness):
     test = harness(picky)
     test.publish(Order(2))
     with test.expect(ValueError):
         assert test.drain() == Drained(left=1)
         assert test.app.status()["picky"].suspects == 1
         test.publish(Order(3))
-        assert test.advance(1) == Drained(handled=1, dead=1)
+        assert test.advance(3590) == Drained(handled=1, left=1)
+        assert test.advance(20) == Drained(dead=1)
     assert [(d.message, d.error) for d in test.dead_letters] == [(Order(2), "not two")]
+
+
+@pytest.mark.parametrize("advance_first", [0, 60])
+def test_drain_does_not_wait_out_retry_for(harness, advance_first):
+    test = harness(picky)
+    test.publish(*orders(4))
+    start = test.now
+    with test.expect(ValueError):
+        test.advance(advance_first)
+        assert test.drain().dead == 1
+    assert (test.now - start).total_seconds() < advance_first + 1
+
+
+def test_a_groups_leaves_are_answers_or_expected_errors(harness):
+    @thresher.batch
+    def grouped(items: list[Order]):
+        if len(items) > 1:
+            raise ExceptionGroup("", [Poison(items[0]), *[KeyError()] * items[0].n])
+
+    test = harness(grouped)
+    test.publish(*orders(2))
+    assert test.drain() == Drained(handled=1, dead=1)
+    test.publish(Order(1), Order(2))
+    with pytest.raises(ExceptionGroup):
+        test.drain()
+    test.publish(Order(3))
+    test.drain()
+    test.publish(Order(1), Order(2))
+    with test.expect(KeyError):
+        assert test.drain() == Drained(handled=1, dead=1)
 
 
 @pytest.mark.parametrize("way", ["fails", "pauses", "retries"])
@@ -166,7 +197,7 @@ def test_work_resumes_after_a_long_outage(harness):
 
 
 def test_drain_agrees_with_a_real_worker(open_app, clock, request):
-    @thresher.batch(size=4)
+    @thresher.batch(size=4, probe=thresher.Probe.bisect(retry_for=0))
     def mixed(items: list[Order], outcome: Outcome, batch: BatchContext):
         seen.append([item.n for item in items])
         if Order(2) in items:

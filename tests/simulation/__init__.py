@@ -1,1 +1,4 @@
-"""A seeded simulation of whole worlds, on the real core and a real SQLite store."""
+"""Seeded simulations on the real scheduler, policy and SQLite store, with a virtual clock.
+
+`THRESHER_SEED=123 pytest tests/simulation` plays one world of each kind again.
+"""

@@ -1,10 +1,12 @@
 """One world: random handlers, messages, workers and misfortunes, checked after every step."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from random import Random
 
 import thresher
+from tests.simulation import troubles
 from tests.support.stepper import Stepper
 from thresher.clock import VirtualClock
 from thresher.core.policy.state import Kind
@@ -12,6 +14,7 @@ from thresher.stores.settle import LeaseLost
 
 DAY = 86_400
 LEASE = 30
+START = 1e9
 
 
 @dataclass
@@ -20,12 +23,19 @@ class Message:
     tenant: str | None
     key: int | None
     fault: str | None  # "raises", "named" or "kills"
+    group: int | None
+    weight: int
+
+    @property
+    def lane(self):
+        """What keeps its order."""
+        return self.tenant, self.group, self.key
 
 
 class World:
-    def __init__(self, seed, store="memory://"):
+    def __init__(self, seed):
         self.random = random = Random(seed)
-        self.clock = VirtualClock(1e9)
+        self.clock = VirtualClock(START)
         self.keying = random.choice([None, "coalesce_by", "order_by"])
         self.tenants = random.choice([[None], [None], ["a", "b"], list("abcdef")])
         self.keys = random.choice([1, 3, 20])
@@ -34,21 +44,35 @@ class World:
         self.detours = random.random() < 0.3  # the handler uses RetryLater and Outcome.retry
         self.outages_left = self.outages = random.choice([0, 1, 1, 1, 3])
         self.outage_until = 0
-        self.app = thresher.App([self._make_handler()], store=store, lease=LEASE)
-        self.app._clock = self.clock
+        self.groups = random.choice([[None], [None], [None, 1, 2]])
+        self.lifetimes = random.choice([[None], [None, None, 1, 100, 5000]])
+        # A trouble whose error is the poison's own must end within `retry_for`.
+        self.error = random.choice([ConnectionError, ValueError])
+        seconds = random.choice([0, 100, 3000])
+        self.has_other_trouble = bool(seconds or self.flake_rate)
+        self.trouble, self.trouble_text = troubles.draw(
+            random.choice(troubles.KINDS), random, seconds, 16,
+            lambda n: self.position[n][0] - START,
+        )  # fmt: skip
+        self.app = None
+        self.deploy()
         self.workers = [self._new_worker() for _ in range(random.randint(1, 3))]
         self.frozen = set()
         self.executed = set()
         self.messages = {}
         self.position = {}  # in its key's order
+        self.expires_at = {}
         self.fates = {}
         self.excused = set()  # healthy messages that may die
         self.newest_handled = defaultdict(lambda: (0, 0))
 
+    def __str__(self):
+        return f"{self.keying}, {self.trouble_text}, {self.error.__name__}, {self.outages} outages"
+
     def play(self, steps=150):
         actions = {
             self.publish: 2, self.work: 30, self.wait: 4, self.crash: 0.7, self.freeze: 0.5,
-            self.begin_outage: 0.4,
+            self.begin_outage: 0.4, self.deploy: 0.4,
         }  # fmt: skip
         self.publish()
         for _ in range(steps):
@@ -56,6 +80,7 @@ class World:
             self.check_ledger()
         self.calm_down()
         self.check_the_dead()
+        assert len(self.fates) == len(self.messages) > 0
 
     # What can happen
 
@@ -64,17 +89,28 @@ class World:
         tenant = random.choice(self.tenants)
         run_of_poison = self.poison_rate and random.random() < 0.1
         delay = random.choice([None] * 6 + [0.5, 60])
+        lifetime = random.choice(self.lifetimes)
         batch = []
         for _ in range(random.choice([1, 1, 3, 12, 40])):
             fault = "raises" if run_of_poison else None
             if random.random() < self.poison_rate:
                 fault = random.choice(["raises", "raises", "named", "kills"])
             key = None if random.random() < 0.1 else random.randrange(self.keys)
-            message = Message(len(self.messages), tenant, key if self.keying else None, fault)
+            message = Message(
+                len(self.messages),
+                tenant,
+                key if self.keying else None,
+                fault,
+                random.choice(self.groups),
+                random.randint(0, 6),
+            )
+            self.expires_at[message.n] = self.clock.now() + (lifetime or math.inf)
             self.messages[message.n] = message
             self.position[message.n] = (self.clock.now() + (delay or 0), message.n)
             batch.append(message)
-        self.app.publish_many(batch, tenant=tenant, id=lambda m: str(m.n), delay=delay)
+        self.app.publish_many(
+            batch, tenant=tenant, id=lambda m: str(m.n), delay=delay, expires_in=lifetime
+        )
 
     def work(self):
         """One store operation of one worker, or one call."""
@@ -94,6 +130,16 @@ class World:
         if self.random.random() < 0.5:  # it had a supervisor
             self.app._store.retire(worker.setup.id)
 
+    def deploy(self):
+        """Workers that start from now on have other options. The old ones go on beside them."""
+        app = thresher.App([self._make_handler()], store="memory://", lease=LEASE)
+        app._clock = self.clock
+        if old := self.app:
+            app._opened = old._opened
+        self.app = app
+        if old:
+            self.crash()
+
     def freeze(self):
         self.frozen ^= {self.random.choice(self.workers)}
 
@@ -105,7 +151,7 @@ class World:
     def calm_down(self):
         """With no more misfortunes, every message must reach its end."""
         self.frozen.clear()
-        self.flake_rate, self.was_flaky, self.detours = 0, self.flake_rate > 0, False
+        self.flake_rate, self.detours = 0, False
         self._pass_time(max(0, self.outage_until - self.clock.now()))
         for _ in range(30_000):  # a long run of poison in one key dies one by one
             if len(self.fates) == len(self.messages):
@@ -123,12 +169,18 @@ class World:
         connection = self.app._store.database._open_reader()
         pending = [int(n) for (n,) in connection.execute("SELECT id FROM thresher_messages")]
         dead = [int(n) for (n,) in connection.execute("SELECT id FROM thresher_dead")]
+        for n in self.messages.keys() - self.fates.keys() - set(pending):
+            if self.expires_at[n] <= self.clock.now():
+                self.fates[n] = "expired"
         assert sorted(pending) == sorted(self.messages.keys() - self.fates), "lost or doubled"
         assert sorted(dead) == sorted(n for n, fate in self.fates.items() if fate == "dead")
 
     def check_lease(self, call):
         ours = [self.messages[int(row.id)] for row in call.lease.rows]
-        assert len({message.tenant for message in ours}) == 1, "a call mixes scopes"
+        assert len({message.lane[:2] for message in ours}) == 1, "a call mixes scopes"
+        if call.lease.kind is not Kind.RECOVER:
+            assert all(self.expires_at[m.n] > self.clock.now() for m in ours), "it has expired"
+        self.check_ledger()
         connection = self.app._store.database._open_reader()
         valid = {lease for (lease,) in connection.execute("SELECT id FROM thresher_batches")}
         theirs = [
@@ -142,7 +194,7 @@ class World:
         assert not _keys(ours) & _keys(theirs), "a key is in two calls"
         for message in ours:
             if message.key is not None:
-                newest = self.newest_handled[message.tenant, message.key]
+                newest = self.newest_handled[message.lane]
                 assert self.position[message.n] > newest, "a key goes back in time"
         status = self.app.status()["work"]
         assert min(status.waiting, status.running, status.retrying) >= 0
@@ -155,52 +207,76 @@ class World:
             for seq in seqs:
                 assert by_seq[seq].n not in self.fates, "settled twice"
                 self.fates[by_seq[seq].n] = fate
+        self.check_ledger()
         for message in (by_seq[seq] for seq in verdict.handled if by_seq[seq].key is not None):
-            place, key = self.position[message.n], (message.tenant, message.key)
+            place, key = self.position[message.n], message.lane
             self.newest_handled[key] = max(place, self.newest_handled[key])
             waiting = (self.messages[n] for n in self.messages.keys() - self.fates)
-            older = [m for m in waiting if (m.tenant, m.key) == key and self.position[m.n] < place]
+            older = [m for m in waiting if m.lane == key and self.position[m.n] < place]
             assert not older, "a message overtook an older one of its key"
-        members = [[by_seq[seq] for seq in item] for item in report.lease.items]
-        for item in members:
-            if item[-1].fault:  # a coalesced key's members share its fate
-                self.excused.update(message.n for message in item)
-        by_accident = not any(item[-1].fault == "kills" for item in members)
-        if report.lease.kind is Kind.RECOVER and report.lease.batch.solo and by_accident:
-            # A second crash, with nothing else running, is a flake as far as anyone can tell.
-            self.excused.update(message.n for message in by_seq.values())
+        if verdict.handled:
+            given = {message.n for item in report.items for message in _parts(item)}
+            stood_for = (
+                {m.lane for m in map(self.messages.get, given)}
+                if self.keying == "coalesce_by"
+                else ()
+            )
+            for message in map(by_seq.get, verdict.handled):
+                unseen = message.key is None or message.lane not in stood_for
+                assert message.n in given or not unseen, "handled, but never seen"
+        for item in report.lease.items:
+            if any(
+                by_seq[seq].fault for seq in self._seen(item)
+            ):  # members share their item's fate
+                self.excused.update(by_seq[seq].n for seq in item)
 
     def check_the_dead(self):
-        if self.was_flaky or self.outages > 1:
-            return
+        """Only poison, unless several troubles may have added up to `give_up_after`."""
         dead = {n for n, fate in self.fates.items() if fate == "dead"}
-        assert dead <= self.excused, f"healthy messages died: {sorted(dead - self.excused)}"
+        if self.outages <= 1 and not (self.has_other_trouble and self.outage_until > START + DAY):
+            assert dead <= self.excused, f"healthy messages died: {sorted(dead - self.excused)}"
         if self.keying != "coalesce_by":
-            assert dead >= {n for n, message in self.messages.items() if message.fault}
+            poison = (n for n, message in self.messages.items() if message.fault)
+            assert all(self.fates[n] != "handled" for n in poison)
 
     # The machinery
+
+    def _seen(self, item):
+        """The members of an item that its handler sees."""
+        return item[-1:] if self.keying == "coalesce_by" else item
 
     def _make_handler(self):
         random = self.random
         options = {self.keying: lambda message: message.key} if self.keying else {}
+        if self.keying != "coalesce_by" and random.random() < 0.3:
+            options |= {"batcher": _merge, "message_type": Message}
+        if random.random() < 0.3:
+            options |= {"weigh": _weigh, "max_weight": random.choice([5, 20])}
 
         @thresher.batch(
             size=random.choice([1, 2, 5, 16, 100]),
             max_wait=random.choice([0, 0.25]),
-            concurrency=random.choice([1, 1, 3]),
+            concurrency=random.choice([1, 1, 3, 20]),
+            group_by=lambda message: message.group,
+            probe=thresher.Probe.bisect(random.choice([1, 3]), random.choice([3600, 7200])),
             timeout=30 * DAY,
             **options,
         )
         def work(items: list[Message], outcome: thresher.Outcome):
-            if self.clock.now() < self.outage_until or random.random() < self.flake_rate:
+            now, messages = self.clock.now(), [m for item in items for m in _parts(item)]
+            if now < self.outage_until or random.random() < self.flake_rate:
                 raise ConnectionError("down")
+            if self.trouble(now - START, messages):
+                raise self.error("trouble")
             if self.detours and random.random() < 0.1:
                 self.excused.update(self.messages if self.outages else ())  # its days may run out
                 raise thresher.RetryLater(random.choice([0.1, 5]))
-            if named := [item for item in items if item.fault == "named"]:
-                raise thresher.Poison(named[0])
-            if any(item.fault for item in items):
-                raise ValueError("poison")
+            for item in items:
+                if any(message.fault == "named" for message in _parts(item)):
+                    self.excused.update(message.n for message in _parts(item))
+                    raise thresher.Poison(item)
+            if any(message.fault for message in messages):
+                raise self.error("poison")
             if self.detours and random.random() < 0.3:
                 self.excused.update(self.messages if self.outages else ())
                 for item in random.choices(items, k=3):
@@ -225,7 +301,11 @@ class World:
         if call not in self.executed:
             self.executed.add(call)
             by_seq = {row.seq: self.messages[int(row.id)] for row in call.lease.rows}
-            deadly = any(by_seq[item[-1]].fault == "kills" for item in call.lease.items)
+            deadly = any(
+                by_seq[seq].fault == "kills"
+                for item in call.lease.items
+                for seq in self._seen(item)
+            )
             if deadly and call.lease.kind is not Kind.RECOVER:
                 self.crash(worker)
             else:
@@ -252,5 +332,21 @@ class World:
             self.app._store.reap()
 
 
+def _merge(members):
+    """A batcher whose items cut across keys."""
+    parts = defaultdict(list)
+    for member in members:
+        parts[member.message.n // 2 % 5].append(member)
+    return [thresher.Item([member.message for member in part], part) for part in parts.values()]
+
+
+def _parts(item):
+    return item if isinstance(item, list) else [item]
+
+
+def _weigh(item):
+    return sum(message.weight for message in _parts(item))
+
+
 def _keys(messages):
-    return {(message.tenant, message.key) for message in messages if message.key is not None}
+    return {message.lane for message in messages if message.key is not None}

@@ -42,13 +42,14 @@ def test_a_store_from_a_newer_release_is_refused_by_name(app, path):
 
 def test_a_later_migration_is_applied_once_and_keeps_the_messages(app, monkeypatch):
     app.publish(Job(0))
-    later = "CREATE TABLE thresher_later (x);\nUPDATE thresher_meta SET version = 2;\n"
+    version = len(sql.migrations("sqlite")) + 1
+    later = f"CREATE TABLE thresher_later (x);\nUPDATE thresher_meta SET version = {version};\n"
     known = [*sql.migrations("sqlite"), later]
     monkeypatch.setattr(sql, "migrations", lambda dialect: known)
     for _ in range(2):
         app.close()
         with app._store.database.read() as tx:
-            assert tx.version() == 2
+            assert tx.version() == version
     assert app.drain().handled == 1
 
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import thresher
 
+# For tests in which a drain should end with the bad messages dead.
+AT_ONCE = thresher.Probe.bisect(retry_for=0)
+
 
 @dataclass
 class Job:

@@ -1,11 +1,13 @@
 """A small app's parts, for the tests of the command line and the dashboard."""
 
 from dataclasses import dataclass
+from random import Random
 
 import thresher
-from thresher.core.policy.pacing import Mode
+from thresher.core.policy.state import Mode
 from thresher.core.sources import Source
 from thresher.stores import sources
+from thresher.stores.claim import Claimant
 
 HOSTILE = "<script>alert(1)</script> [bold]x[/nope] :smile: \x1b[2J\x9b31m\u202e\r{{7*7}}"
 
@@ -51,6 +53,8 @@ class Desk:
         self.error = error
         app.publish_many(map(Order, range(1_000, 1_200)), **options)
         app.drain()
+        app._clock.advance(60)
+        app.drain()
 
 
 def report_source(app, state, error=None):
@@ -69,5 +73,5 @@ class Unread(Source):
 
 def lease(app, name="ship"):
     """Begin a call, as a worker that then goes silent."""
-    claimant = app._setup(Mode(draining=True)).claimant
-    return app._store.claim(app.handlers[name], "", claimant, alone=True).lease
+    policy = app._setup(Mode(draining=True)).policy(app.handlers[name])
+    return app._store.claim(policy, "", Claimant("silent", 30, Random(0))).lease

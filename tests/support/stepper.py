@@ -2,7 +2,7 @@
 
 from random import Random
 
-from thresher.core.policy.pacing import Mode
+from thresher.core.policy.state import Mode
 from thresher.worker.heartbeat import Heartbeat
 from thresher.worker.scheduler import Scheduler
 from thresher.worker.story import Story

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import thresher
+from tests.support.messages import Spy, jobs
 from thresher.integrations import metrics
 from thresher.integrations.metrics import CATALOGUE, DESTINATION
 
@@ -14,7 +15,7 @@ class Order:
     n: int
 
 
-@thresher.batch(coalesce_by=lambda order: order.n)
+@thresher.batch(coalesce_by=lambda order: order.n, probe=thresher.Probe.bisect(retry_for=0))
 def picky(items: list[Order]):
     if Order(2) in items:
         raise ValueError("not two")
@@ -105,6 +106,18 @@ def test_two_apps_on_one_provider_both_report_their_backlog(open_app, telemetry)
         app.publish(Order(0), delay=1000)
         app.drain()
     assert telemetry.by("thresher.backlog", DESTINATION) == {"first": 1, "second": 1}
+
+
+def test_gauges_tell_of_suspects_and_since_when(make_app, telemetry, clock):
+    app = telemetry(make_app(Spy().handler))
+    app.publish_many(jobs(5, bad=[1]))
+    start = clock.now()
+    for _ in range(2):  # the gauges are read as a drain ends, unless they were just read
+        app.drain()
+        clock.advance(11)
+    assert telemetry.by("thresher.queue.state", "thresher.state") == {"degraded": 1}
+    assert telemetry.point("thresher.suspects").value == 1
+    assert 0 <= telemetry.point("thresher.queue.since").value - start < 1
 
 
 def test_the_manual_lists_the_catalogue():

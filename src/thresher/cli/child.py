@@ -15,7 +15,7 @@ from typing import NamedTuple
 from thresher.app import App
 from thresher.cli.loading import describe, load_app
 from thresher.cli.logs import log_to
-from thresher.core.policy.pacing import Mode
+from thresher.core.policy.state import Mode
 from thresher.worker.session import Session
 from thresher.worker.setup import Observer, Report
 from thresher.worker.supervisor import PULSE_INTERVAL, Failure, Pulse, Ready

@@ -30,7 +30,7 @@ def pause(spec: str, handler: str, as_json: bool) -> None:
 @click.argument("handler", type=text)
 @json_option
 def resume(spec: str, handler: str, as_json: bool) -> None:
-    """End a handler's pauses. Scopes that are down try at once."""
+    """End a handler's pauses. What is failing is tried at once."""
     app = open_app(spec)
     _check_queue(app, handler)
     pausing.resume(app._store.database, handler)

@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from thresher.cli import child
 from thresher.cli.loading import app_argument
 from thresher.cli.logs import log_to
-from thresher.core.policy.pacing import Mode
+from thresher.core.policy.state import Mode
 from thresher.worker.supervisor import Display, Ready, Supervisor
 from thresher.worker.totals import Drained
 

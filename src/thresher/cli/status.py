@@ -16,12 +16,12 @@ from thresher.app import App
 from thresher.cli.arguments import duration, json_option, open_app
 from thresher.cli.loading import app_argument
 from thresher.cli.output import cell, console, table, to_json
-from thresher.core.display import counted, due, span, stamp
+from thresher.core.display import TO_DECIDE_AT_ONCE, counted, due, span, stamp
 from thresher.core.errors import StoreError, printable
 from thresher.core.times import to_datetime
 from thresher.stores.pausing import is_unattended
 from thresher.stores.sources import SourceStatus
-from thresher.stores.status import QueueStatus
+from thresher.stores.status import QueueStatus, ScopeStatus
 
 WATCH_INTERVAL = 1.0
 SCOPES_SHOWN = 5
@@ -29,7 +29,7 @@ SCOPES_SHOWN = 5
 _COUNTS = ("Waiting", "Running", "Retrying", "Scheduled", "Dead")
 _STYLES = {
     "ok": "green",
-    **dict.fromkeys(["paused", "full", "stopped"], "yellow"),
+    **dict.fromkeys(["degraded", "paused", "full", "stopped"], "yellow"),
     **dict.fromkeys(["down", "stranded"], "bold red"),
 }
 
@@ -69,17 +69,21 @@ def status(spec: str, watch: bool, check: bool, max_age: float | None, as_json: 
 
 
 def _faults(name: str, queue: QueueStatus, max_age: float | None) -> Iterator[str]:
-    """A pause is no fault, for someone asked for it. Nor are dead letters: the rest flows."""
+    """A pause is no fault: someone asked for it. Nor are suspects, for the rest flows."""
     if queue.state == "stranded":
         if queue.pending:
             yield f"{name} has {counted(queue.pending, 'message')} and no handler."
         return
     if down := [scope for scope in queue.scopes if scope.state == "down"]:
-        yield f"{down[0].name} is down: {down[0].last_error}"
+        yield f"{down[0].name} is down{_since(down[0])}: {down[0].last_error}"
     if is_unattended(queue):
         yield f"{name} has messages and no live worker."
     if max_age is not None and (queue.oldest_age or 0) > max_age:
         yield f"{name} has a message that has waited {span(queue.oldest_age or 0)}."
+
+
+def _since(scope: ScopeStatus) -> str:
+    return f" since {stamp(scope.since)}" if scope.since else ""
 
 
 def _sources(queues: Mapping[str, QueueStatus]) -> list[SourceStatus]:
@@ -168,13 +172,18 @@ def _notes(name: str, queue: QueueStatus, now: datetime) -> Iterator[Text]:
         note = f"{scope.name} is {scope.state} until `thresher resume`."
         if scope.next_try:
             when = due(scope.next_try, now)
-            note = f"{scope.name} is {scope.state}, next try {when}: {scope.last_error}"
+            state = f"{scope.state}{_since(scope)}"
+            note = f"{scope.name} is {state}, next try {when}: {scope.last_error}"
         yield cell(note, _STYLES[scope.state])
     if len(queue.scopes) > SCOPES_SHOWN:
-        yield cell(f"{name} has more scopes that are down or paused. See --json.")
+        yield cell(f"{name} has more scopes in trouble. See --json.")
     if is_unattended(queue):
         yield cell(f"{name} has messages and no live worker. Use `thresher run`.", "yellow")
-    if queue.suspects and not queue.scopes:
-        yield cell(f"{name} has {counted(queue.suspects, 'suspect')}, kept until a call passes.")
+    if queue.dead_at:
+        first = "It" if queue.suspects == 1 else "The first"
+        yield cell(
+            f"{name} has {counted(queue.suspects, 'suspect')}. {first} will be dead "
+            f"{due(queue.dead_at, now)} if it keeps failing. {TO_DECIDE_AT_ONCE}"
+        )
     if queue.last_error and not queue.scopes and (queue.retrying or queue.dead):
         yield cell(f"{name} last failed with {queue.last_error}")

@@ -10,8 +10,8 @@ from thresher.core.codec import decode_headers
 from thresher.core.errors import DecodeError, ThresherError
 from thresher.core.handlers import AnyHandler, Batcher
 from thresher.core.keys import decode_scope
-from thresher.core.messages import Envelope, Item
-from thresher.core.policy.state import Death, Lease, Members
+from thresher.core.messages import Envelope, Item, Members
+from thresher.core.policy.state import Death, Lease
 from thresher.core.routing import check_weight
 from thresher.core.times import to_datetime
 

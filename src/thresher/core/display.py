@@ -7,6 +7,11 @@ import msgspec
 
 from thresher.core.errors import printable
 
+# What to tell whoever sees a suspect.
+TO_DECIDE_AT_ONCE = (
+    "To decide at once, raise Poison or give the error an .isolate() rule, and then use "
+    "`thresher resume`."
+)
 # A body is cut at this many bytes. `thresher dead show --json` gives all of it.
 MAX_SHOWN = 64 * 2**10
 

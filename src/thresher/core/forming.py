@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from thresher.core.handlers import MAX_MEMBERS, AnyHandler
-from thresher.core.messages import Row
+from thresher.core.messages import Members, Row
 
 MAX_BYTES = 64 * 2**20
 
@@ -65,7 +65,7 @@ class Former:
             return
         items, taken, item_of = self.items, self.rows, self._item_of
         for row in rows:
-            if row.expires_at is not None and row.expires_at <= self._now:
+            if row.expires_at and row.has_expired(self._now):
                 self.expired.append(row)
                 continue
             older = None
@@ -133,6 +133,18 @@ class Former:
         self._weight = weight
         self._weight_of[row.key] = row.weight or 0
         return True
+
+
+def still_fits(items: list[Members], keys: Mapping[int, str], handler: AnyHandler) -> bool:
+    """Whether a stored batch suits the handler, whose options a deploy may have changed.
+
+    An item's last member stands for the others only if they are coalesced by one key.
+    """
+    if handler.batcher:
+        return sum(map(len, items)) <= handler.size
+    merged = ({keys.get(seq) for seq in item} for item in items if len(item) > 1)
+    coalesced = all(handler.coalesce_by and len(own) == 1 and None not in own for own in merged)
+    return coalesced and len(items) <= handler.size
 
 
 def _bytes(rows: list[Row]) -> int:

@@ -9,6 +9,9 @@ from msgspec import Struct
 
 T = TypeVar("T")
 
+# The failure policy knows an item by the `seq`s of its members.
+Members = list[int]
+
 
 class Draft(Struct, gc=False, omit_defaults=True):
     """One handler's copy of a message, encoded and ready to store."""
@@ -44,6 +47,9 @@ class Row(Struct, gc=False):
     failing_since: float | None
     size: int
     body: bytes
+
+    def has_expired(self, now: float) -> bool:
+        return self.expires_at is not None and self.expires_at <= now
 
 
 @dataclass(frozen=True, slots=True)

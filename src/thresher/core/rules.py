@@ -35,10 +35,14 @@ class Method(Enum):
 
 @dataclass(frozen=True)
 class Probe:
-    """What happens once the whole batch has failed `attempts` times."""
+    """What happens once the whole batch has failed `attempts` times.
+
+    What cannot be split further is a suspect, and is retried for `retry_for` before it is dead.
+    """
 
     method: Method
     attempts: int
+    retry_for: float = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.attempts, int) or self.attempts < 1:
@@ -48,19 +52,19 @@ class Probe:
             )
 
     @classmethod
-    def bisect(cls, attempts: int = 3) -> Self:
-        """Halve the batch, and convict an item only on evidence that the handler works."""
-        return cls(Method.BISECT, attempts)
+    def bisect(cls, attempts: int = 3, retry_for: Duration = 3600) -> Self:
+        """Halve the batch. An item is dead only if it keeps failing while other calls pass."""
+        return cls(Method.BISECT, attempts, seconds(retry_for, "retry_for"))
 
     @classmethod
-    def individually(cls, attempts: int = 3) -> Self:
-        """Run each item once, alone. One that fails is dead."""
-        return cls(Method.INDIVIDUALLY, attempts)
+    def individually(cls, attempts: int = 3, retry_for: Duration = 0) -> Self:
+        """Run each item alone. One that still fails after `retry_for` is dead."""
+        return cls(Method.INDIVIDUALLY, attempts, seconds(retry_for, "retry_for"))
 
     @classmethod
-    def none(cls, attempts: int = 3) -> Self:
-        """Dead-letter the batch whole."""
-        return cls(Method.NONE, attempts)
+    def none(cls, attempts: int = 3, retry_for: Duration = 0) -> Self:
+        """Never split the batch. If it still fails after `retry_for`, all of it is dead."""
+        return cls(Method.NONE, attempts, seconds(retry_for, "retry_for"))
 
 
 class Action(Enum):

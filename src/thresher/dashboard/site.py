@@ -142,7 +142,7 @@ def _templates() -> jinja2.Environment:
         number="{:,}".format,
     )
     templates.tests.update(paused=pausing.is_paused)
-    templates.globals.update(plot=charts)
+    templates.globals.update(plot=charts, to_decide_at_once=display.TO_DECIDE_AT_ONCE)
     return templates
 
 

@@ -50,6 +50,8 @@ CATALOGUE = (
     BACKLOG := Metric("thresher.backlog", "{message}", "Messages in the store, by state."),
     AGE := Metric("thresher.backlog.age", "s", "Age of the oldest message that is due."),
     STATE := Metric("thresher.queue.state", "{queue}", "1 for the queue's state, else 0."),
+    SINCE := Metric("thresher.queue.since", "s", "Unix time when its trouble began, or 0."),
+    SUSPECTS := Metric("thresher.suspects", "{item}", "Items that fail alone, and are retried."),
 )
 
 OUTCOME_NAMES = ("handled", "dead", "discarded", "expired", "retried", "paused")
@@ -80,7 +82,11 @@ class Metrics(Observer):
         self._size = _histogram(meter, SIZE)
         self._items = _histogram(meter, ITEMS)
         self._wait = _histogram(meter, WAIT)
-        for metric, read in ((BACKLOG, self._backlog), (AGE, self._age), (STATE, self._state)):
+        gauges = {
+            BACKLOG: self._backlog, AGE: self._age, STATE: self._state,
+            SINCE: self._since, SUSPECTS: self._suspects,
+        }  # fmt: skip
+        for metric, read in gauges.items():
             meter.create_observable_gauge(metric.name, [read], metric.unit, metric.description)
         self._statuses: Mapping[str, QueueStatus] = {}
         self._count_at = self._stale_at = -math.inf
@@ -138,7 +144,7 @@ class Metrics(Observer):
             self._items.record(items, queue)
         for row in first:
             self._wait.record(max(0, lease.began_at - row.place), queue)
-        if lease.batch.probing or lease.batch.suspect or lease.kind is Kind.SCOUT:
+        if lease.batch.probing or lease.batch.suspect or lease.kind is Kind.CANARY:
             self._probes.add(1, queue)
         if items < members and (handled := set(verdict.handled)):
             merged = sum(len(item) - 1 for item in lease.items if item[-1] in handled)
@@ -176,6 +182,14 @@ class Metrics(Observer):
         for queue, status in self._fresh_statuses():
             for state in get_args(State):
                 yield Observation(int(status.state == state), queue | {"thresher.state": state})
+
+    def _since(self, options: CallbackOptions) -> Iterator[Observation]:
+        for queue, status in self._fresh_statuses():
+            yield Observation(status.since.timestamp() if status.since else 0.0, queue)
+
+    def _suspects(self, options: CallbackOptions) -> Iterator[Observation]:
+        for queue, status in self._fresh_statuses():
+            yield Observation(status.suspects, queue)
 
 
 # A provider keeps only the first callback of a gauge, so that one reports for all of its apps.

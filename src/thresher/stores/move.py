@@ -127,22 +127,22 @@ def _release(tx: Transaction, queue: str, scopes: dict[str, set[str]]) -> None:
 
 
 def _move_batches(tx: Transaction, old: str, new: str) -> None:
-    """Ticks are a scope's own clock, so what failed under the old name counts as failing now.
+    """Each scope counts its own failures, so what failed under the old name counts as failing now.
 
     Otherwise a pass from long ago in the new queue could help to convict a suspect.
     """
     batches = _batches(tx, old)
     olds, news = scope_healths(tx, old), scope_healths(tx, new)
-    ticks = {}
+    seqs = {}
     for scope in olds.keys() | {stored.scope for stored in batches}:
         before = news.get(scope, Health())
-        ticks[scope] = before.tick + 1
-        after = replace(_merged(olds.get(scope, Health()), before), tick=ticks[scope])
+        seqs[scope] = before.failure_seq + 1
+        after = replace(_merged(olds.get(scope, Health()), before), failure_seq=seqs[scope])
         records.save_scope_health(tx, new, scope, before, after)
     for stored in batches:
-        tick = stored.batch.tick and ticks[stored.scope]
-        batch = msgspec.json.encode(replace(stored.batch, tick=tick)).decode()
-        tx.run("move_batch", id=stored.id, new=new, tick=tick, batch=batch)
+        seq = seqs[stored.scope]
+        batch = msgspec.json.encode(replace(stored.batch, failure_seq=seq)).decode()
+        tx.run("move_batch", id=stored.id, new=new, failure_seq=seq, batch=batch)
     tx.run("forget_scopes", queue=old)
 
 
@@ -158,7 +158,7 @@ def _move_pause(tx: Transaction, old: str, new: str) -> None:
 def _merged(old: Health, new: Health) -> Health:
     return replace(
         new,
-        flakiness=max(old.flakiness, new.flakiness),
+        recovered=old.recovered | new.recovered,
         paused_until=max(old.paused_until, new.paused_until),
         error=new.error or old.error,
     )

@@ -16,12 +16,19 @@ def pause(database: Database, queue: str) -> None:
 
 
 def resume(database: Database, queue: str) -> None:
-    """End every pause of the handler and its scopes, and let what is down try at once."""
+    """End every pause of the handler and its scopes, and try what is failing at once."""
     with database.write(queue) as tx:
         health = queue_health(tx, queue)
         records.save_queue_health(tx, queue, health, _due(health))
         for scope, health in scope_healths(tx, queue).items():
             records.save_scope_health(tx, queue, scope, health, _due(health))
+        tx.run("hurry_suspects", queue=queue, all=1)
+
+
+def skip_backoff(database: Database, queue: str) -> None:
+    """Make due the suspects that wait only for `retry_for` to pass."""
+    with database.write(queue) as tx:
+        tx.run("hurry_suspects", queue=queue, all=0)
 
 
 def is_paused(queue: QueueStatus) -> bool:

@@ -1,7 +1,7 @@
 """The failure policy's state, to and from its rows."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import msgspec
 
@@ -12,6 +12,7 @@ from thresher.stores.protocol import Record, Transaction
 # A scope with no batch left forgets its failures after this long.
 HEALTH_MEMORY = 3600
 
+_HEALTHY = Health()
 _encode = msgspec.json.Encoder().encode
 _decode_health = msgspec.json.Decoder(Health).decode
 read_batch = msgspec.json.Decoder(Batch).decode
@@ -23,12 +24,15 @@ def new_id() -> str:
 
 
 def read_health(text: str | None) -> Health:
-    return _decode_health(text) if text else Health()
+    return _decode_health(text) if text else _HEALTHY
 
 
-def read_scope(record: Record) -> Scope:
-    name, health, oldest, newest, full, lost, *times = record
-    return Scope(name, read_health(health), oldest, newest, bool(full), bool(lost), *times)
+def read_scope(record: Record, trusted: Container[str]) -> Scope:
+    name, health, oldest, newest, full, lost, resume_at, suspect_at, since = record
+    return Scope(
+        name, read_health(health), oldest, newest, bool(full), bool(lost), resume_at, suspect_at,
+        since, name in trusted,
+    )  # fmt: skip
 
 
 def save_scope_health(tx: Transaction, queue: str, scope: str, old: Health, new: Health) -> None:
@@ -68,12 +72,17 @@ def add_batch(
         owner=owner,
         loose=int(loose),
         due_at=tx.now + lease if owner else batch.due_at,
-        tick=batch.tick,
+        failure_seq=batch.failure_seq,
         key=key,
         keys=_encode(keys).decode(),
         members=sum(map(len, batch.items)),
         calling=calling,
         last_seq=batch.items[-1][-1],
+        suspects=len(batch.items) if batch.suspect else 0,
+        failing_since=batch.failing_since,
+        awaits=batch.awaits,
+        soon_at=batch.soon_at,
+        dead_at=batch.dead_at,
         batch=_encode(batch).decode(),
     )
     return batch_id

@@ -7,8 +7,8 @@ from msgspec.structs import asdict, replace
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow, Draft
-from thresher.core.policy import pacing
-from thresher.core.policy.state import Health, Lease, Verdict
+from thresher.core.policy import health
+from thresher.core.policy.state import Health, Kind, Lease, Verdict
 from thresher.stores import parking, publish, records
 from thresher.stores.protocol import Transaction
 
@@ -29,7 +29,7 @@ class Settlement(Struct):
         return any(draft.token for draft in self.follow_ups)
 
 
-class Change(Struct):
+class HealthChange(Struct):
     """The health of a scope and of its handler, before and after a settlement."""
 
     at: float
@@ -40,22 +40,22 @@ class Change(Struct):
 
 
 def lock_and_settle(
-    tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: pacing.Mode
-) -> Change:
+    tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement
+) -> HealthChange:
     """The follow-ups go first, so that the queue's lock is not held while they wait."""
     publish.insert(tx, settlement.follow_ups)
     tx.lock(lease.queue)
-    return settle(tx, handler, lease, replace(settlement, follow_ups=[]), mode)
+    return settle(tx, handler, lease, replace(settlement, follow_ups=[]))
 
 
 def settle(
-    tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: pacing.Mode
-) -> Change:
+    tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement
+) -> HealthChange:
     verdict = settlement.verdict
     dropped = tx.run("drop_batch", id=lease.id)
     if not dropped:
         raise LeaseLost
-    change = _record_health(tx, handler, lease, settlement, mode)
+    change = _record_health(tx, handler, lease, settlement)
     for letter in settlement.letters:
         tx.run("add_dead", **asdict(letter))
     all_handled = len(verdict.handled) == len(lease.rows)
@@ -70,7 +70,8 @@ def settle(
             elif dropped[0][0]:
                 tx.run("set_state", state="held", seqs=staying)
     parking.remove(tx, gone, [row.token for row in rows if row.token])
-    _keep_waiting(tx, handler, lease, verdict)
+    _wake_suspects(tx, lease, verdict, change)
+    _keep_waiting(tx, handler, lease, verdict, change.scope.failure_seq)
     # Keys are looked at whatever the handler's options are now: an earlier version may have parked
     # rows. A coalesced suspect frees its key's newer values too, so that they can replace it.
     suspected = handler.coalesce_by and any(batch.suspect for batch in verdict.batches)
@@ -85,21 +86,30 @@ def settle(
 
 
 def _record_health(
-    tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: pacing.Mode
-) -> Change:
+    tx: Transaction, handler: AnyHandler, lease: Lease, settlement: Settlement
+) -> HealthChange:
     [stored] = tx.run("healths", queue=lease.queue, scope=lease.scope)
     old_scope, old_queue = map(records.read_health, stored)
     verdict = settlement.verdict
-    scope, queue = pacing.ended(old_scope, old_queue, lease, verdict, handler, mode, tx.now)
+    scope, queue = health.ended(old_scope, old_queue, lease, verdict, handler.size, tx.now)
     if settlement.error:
         scope = replace(scope, error=settlement.error)
         queue = replace(queue, error=settlement.error)
     records.save_scope_health(tx, lease.queue, lease.scope, old_scope, scope)
     records.save_queue_health(tx, lease.queue, old_queue, queue)
-    return Change(tx.now, old_scope, scope, old_queue, queue)
+    return HealthChange(tx.now, old_scope, scope, old_queue, queue)
 
 
-def _keep_waiting(tx: Transaction, handler: AnyHandler, lease: Lease, verdict: Verdict) -> None:
+def _wake_suspects(tx: Transaction, lease: Lease, verdict: Verdict, change: HealthChange) -> None:
+    if (passed := change.scope.last_pass_seq) > change.scope_before.last_pass_seq:
+        tx.run("wake_after_pass", queue=lease.queue, scope=lease.scope, failure_seq=passed)
+    for error in verdict.recovered if lease.kind is Kind.SUSPECT else ():
+        tx.run("wake_after_recovery", queue=lease.queue, error=error)
+
+
+def _keep_waiting(
+    tx: Transaction, handler: AnyHandler, lease: Lease, verdict: Verdict, failure_seq: int
+) -> None:
     if verdict.requeued:
         tx.run("set_state", state="ready", seqs=verdict.requeued)
     by_time = defaultdict(list)
@@ -108,7 +118,10 @@ def _keep_waiting(tx: Transaction, handler: AnyHandler, lease: Lease, verdict: V
     for wake_at, seqs in by_time.items():
         tx.run("retry_rows", seqs=seqs, wake_at=wake_at)
     for batch in verdict.batches:
-        key = lease.rows[-1].key if batch.suspect and handler.coalesce_by else None
+        if verdict.error is not None and verdict.pause is None:
+            batch = replace(batch, failure_seq=failure_seq)
+        replaceable = batch.suspect and handler.coalesce_by and len(batch.items) == 1
+        key = lease.rows[-1].key if replaceable else None
         records.add_batch(tx, lease.queue, lease.scope, batch, key=key)
 
 

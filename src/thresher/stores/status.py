@@ -5,9 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from thresher.core.display import counted
 from thresher.core.keys import decode_scope, describe_scope
+from thresher.core.policy.health import MANY_SCOPES, is_down
 from thresher.core.policy.state import Health
 from thresher.core.times import to_datetime
 from thresher.stores.protocol import Database
@@ -18,18 +20,22 @@ from thresher.stores.sources import SourceStatus, read_sources
 FOREVER = 1e11
 MAX_LISTED_SCOPES = 100
 
-State = Literal["ok", "paused", "down", "stranded"]
+State = Literal["ok", "degraded", "paused", "down", "stranded"]
+_WORST_FIRST = ("down", "paused", "degraded")
 
 
 @dataclass(frozen=True)
 class ScopeStatus:
-    """A scope that is down or paused."""
+    """A scope that is down, paused or degraded. `dead_at` is for the first of its suspects."""
 
     name: str
     tenant: str | None
     state: State
     next_try: datetime | None
     last_error: str | None
+    since: datetime | None = None
+    suspects: int = 0
+    dead_at: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,21 @@ class QueueStatus:
     scopes: tuple[ScopeStatus, ...]
     workers: tuple[WorkerStatus, ...]
     sources: tuple[SourceStatus, ...] = ()
+    since: datetime | None = None  # when it became `down` or `degraded`: the first failure
+    dead_at: datetime | None = None  # the earliest that a suspect will be dead, if nothing changes
 
     @property
     def pending(self) -> int:
         return self.waiting + self.running + self.retrying + self.scheduled
+
+
+class _Failed(NamedTuple):
+    """A scope's batches that have failed."""
+
+    suspects: int = 0
+    since: float | None = None
+    due_at: float | None = None
+    dead_at: float | None = None
 
 
 def read_status(
@@ -75,6 +92,7 @@ def read_status(
     counts: dict[str, Counter[str]] = defaultdict(Counter, {name: Counter() for name in handlers})
     oldest: dict[str, float] = {}
     healths: dict[str, dict[str | None, Health]] = defaultdict(dict)
+    failed: dict[str, dict[str, _Failed]] = defaultdict(dict)
     workers = defaultdict(list)
     with database.read() as tx:
         now = tx.now
@@ -84,6 +102,8 @@ def read_status(
                 oldest[queue] = min(since, oldest.get(queue, now))
         for queue, scope, health in tx.run("all_healths"):
             healths[queue][scope] = read_health(health)
+        for queue, scope, suspects, *times in tx.run("failed_batches"):
+            failed[queue][scope] = _Failed(int(suspects), *times)
         for worker, host, pid, queues, started, seen in tx.run("workers"):
             found = WorkerStatus(worker, host, pid, to_datetime(started), to_datetime(seen))
             for queue in json.loads(queues):
@@ -92,10 +112,10 @@ def read_status(
     statuses = {}
     for queue, count in counts.items():
         whole = healths[queue].get(None, Health())
-        scopes = _troubled(queue, healths[queue], queue in oldest, now)
-        state, reason, next_try = _explain(scopes)
+        scopes = _troubled(queue, healths[queue], failed[queue], now)
+        state, reason, next_try, since = _explain(scopes)
         if queue not in handlers:
-            state, next_try = "stranded", None
+            state, next_try, since = "stranded", None, None
             reason = "no handler in this app has this name"
         statuses[queue] = QueueStatus(
             waiting=count["ready"] + count["blocked"] - count["loose"],
@@ -103,7 +123,7 @@ def read_status(
             retrying=count["held"] + count["loose"] - count["calling"],
             scheduled=count["scheduled"],
             dead=count["dead"],
-            suspects=count["suspects"],
+            suspects=sum(scope.suspects for scope in failed[queue].values()),
             oldest_age=now - oldest[queue] if queue in oldest else None,
             last_error=whole.error,
             state=state,
@@ -112,36 +132,59 @@ def read_status(
             scopes=tuple(scopes[:MAX_LISTED_SCOPES]),
             workers=tuple(workers[queue]),
             sources=tuple(sources[name] for name, fed in feeds.items() if queue in fed),
+            since=since,
+            dead_at=min((scope.dead_at for scope in scopes if scope.dead_at), default=None),
         )
     return statuses
 
 
 def _troubled(
-    queue: str, healths: dict[str | None, Health], has_work: bool, now: float
+    queue: str, healths: dict[str | None, Health], failed: dict[str, _Failed], now: float
 ) -> list[ScopeStatus]:
-    """The handler itself comes first, then the scopes that are down."""
-    found = []
-    for scope, health in sorted(healths.items(), key=lambda e: (e[0] is not None, not e[1].down)):
+    """The handler itself comes first. Then the worst state, and the longest in it."""
+    whole, found = healths.get(None, Health()), []
+    for scope in healths.keys() | failed.keys():
+        health, batches = (
+            healths.get(scope, Health()),
+            failed.get(scope) if scope is not None else None,
+        )
+        suspects, since, due_at, dead_at = batches or _Failed()
+        # A run of failures means nothing once its messages are gone.
+        waits = failed and len(whole.run.scopes) >= MANY_SCOPES if scope is None else batches
+        at = max(now, health.next_try, whole.next_try, due_at or 0)
         state: State
         if health.paused_until > now:
-            state, at = "paused", health.paused_until
-        elif health.down and has_work:
-            state, at = "down", max(now, health.next_try)
+            state, at, since = "paused", health.paused_until, None
+        elif waits and is_down(health, now):
+            state, since = "down", health.run.since
+        elif suspects:
+            state = "degraded"
         else:
             continue
         next_try = None if at >= FOREVER else to_datetime(at)
-        name, tenant = describe_scope(queue, scope or ""), decode_scope(scope or "")[0]
-        found.append(ScopeStatus(name, tenant, state, next_try, health.error if next_try else None))
-    return found
+        status = ScopeStatus(
+            name=describe_scope(queue, scope or ""),
+            tenant=decode_scope(scope or "")[0],
+            state=state,
+            next_try=next_try,
+            last_error=health.error if next_try else None,
+            since=None if since is None else to_datetime(since),
+            suspects=suspects,
+            dead_at=None if dead_at is None else to_datetime(dead_at),
+        )
+        found.append(((scope is not None, _WORST_FIRST.index(state), since or 0, scope), status))
+    return [status for _, status in sorted(found, key=lambda entry: entry[0])]
 
 
-def _explain(scopes: list[ScopeStatus]) -> tuple[State, str | None, datetime | None]:
+def _explain(
+    scopes: list[ScopeStatus],
+) -> tuple[State, str | None, datetime | None, datetime | None]:
     if not scopes:
-        return "ok", None, None
+        return "ok", None, None, None
     first = scopes[0]
     reason = f"{first.name} is {first.state}"
     if first.next_try is None:
-        return first.state, f"{reason} until it is resumed", None
+        return first.state, f"{reason} until it is resumed", None, None
     if len(scopes) > 1:
-        reason += f", and {len(scopes) - 1:,} more scopes are down or paused"
-    return first.state, f"{reason}: {first.last_error}", first.next_try
+        reason += f", and {counted(len(scopes) - 1, 'more scope')} in trouble"
+    return first.state, f"{reason}: {first.last_error}", first.next_try, first.since

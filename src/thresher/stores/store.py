@@ -2,17 +2,17 @@
 
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Draft
-from thresher.core.policy.pacing import Mode, Scope
-from thresher.core.policy.state import Health, Lease
+from thresher.core.policy.pacing import Scope
+from thresher.core.policy.state import Fate, Health, Lease, Policy
 from thresher.stores import claim, publish, records, settle
 from thresher.stores.claim import Claim, Claimant
 from thresher.stores.protocol import Contended, Database
-from thresher.stores.settle import Change, Settlement
+from thresher.stores.settle import HealthChange, Settlement
 
 SURVEY_PAGE = 1_000
 PURGE_CHUNK = 5_000
@@ -53,40 +53,55 @@ class Store:
                 for queue, now, health, busy, wake_at in tx.run("queue_states", queues=queues)
             }
 
-    def survey(self, handler: AnyHandler, first: str, mode: Mode, now: float) -> list[Scope]:
-        """A page of the scopes that have anything to offer, by name. It takes no lock."""
-        parameters = claim.scope_parameters(handler, mode, now)
+    def survey(
+        self, policy: Policy, which: str | list[str], state: QueueState, trusted: Container[str]
+    ) -> list[Scope]:
+        """The scopes in a list, or from a name on, a page of those that have anything to offer.
+
+        It takes no lock.
+        """
+        troubled = bool(state.health.run.failures or state.health.throttle)
+        parameters = claim.scope_parameters(policy, state.now, troubled)
         with self.database.look() as tx:
-            found = tx.run("scopes", first=first, limit=SURVEY_PAGE, **parameters)
-        return [records.read_scope(record) for record in found]
+            if isinstance(which, list):
+                found = tx.run("named_scopes", scopes=which, **parameters)
+            else:
+                found = tx.run("scopes", first=which, limit=SURVEY_PAGE, **parameters)
+        return [records.read_scope(record, trusted) for record in found]
+
+    def newest_scopes(self, handler: AnyHandler, limit: int) -> list[str]:
+        """Those whose ready messages arrived last."""
+        with self.database.look() as tx:
+            return [
+                name
+                for (name,) in tx.run("newest_scopes", queue=handler.name, first="", limit=limit)
+            ]
 
     def wake(self, handler: AnyHandler) -> None:
         """Make delayed rows that are due ready."""
         with self.database.write(handler.name) as tx:
             claim.wake_rows(tx, handler)
 
-    def claim(self, handler: AnyHandler, scope: str, who: Claimant, alone: bool) -> Claim:
-        """Lease the scope's next call, if one is due. `alone`: the worker runs no other call."""
-        with self.database.write(handler.name) as tx:
-            return claim.Claimer(tx, handler, scope, who, alone).claim()
+    def claim(self, policy: Policy, scope: str, who: Claimant) -> Claim:
+        """Lease the scope's next call, if one is due."""
+        with self.database.write(policy.handler.name) as tx:
+            return claim.Claimer(tx, policy, scope, who).claim()
 
-    def settle(
-        self, handler: AnyHandler, lease: Lease, settlement: Settlement, mode: Mode
-    ) -> Change:
+    def settle(self, handler: AnyHandler, lease: Lease, settlement: Settlement) -> HealthChange:
         """Record a call's verdict, or raise `LeaseLost`."""
         if settlement.may_wait:
             with self.database.write() as tx:
-                return settle.lock_and_settle(tx, handler, lease, settlement, mode)
+                return settle.lock_and_settle(tx, handler, lease, settlement)
         with self.database.write(lease.queue) as tx:
-            return settle.settle(tx, handler, lease, settlement, mode)
+            return settle.settle(tx, handler, lease, settlement)
 
     def settle_and_claim(
-        self, handler: AnyHandler, lease: Lease, settlement: Settlement, scope: str, who: Claimant
-    ) -> tuple[Change, Claim]:
+        self, policy: Policy, lease: Lease, settlement: Settlement, scope: str, who: Claimant
+    ) -> tuple[HealthChange, Claim]:
         """`settle`, then `claim` in the same queue, for the price of one commit."""
         with self.database.write(lease.queue) as tx:
-            change = settle.settle(tx, handler, lease, settlement, who.mode)
-            return change, claim.Claimer(tx, handler, scope, who, alone=False).claim()
+            change = settle.settle(tx, policy.handler, lease, settlement)
+            return change, claim.Claimer(tx, policy, scope, who).claim()
 
     def renew(self, worker: str, queues: list[str], lease: float) -> None:
         """Renew all of a worker's leases, with one write."""
@@ -101,16 +116,26 @@ class Store:
             tx.run("drop_expired_workers")
             return bool(tx.run("lose_orphans"))
 
-    def release(self, worker: str, keep: Iterable[str]) -> None:
-        """Free a worker's leases at once, but for `keep`."""
+    def release(self, worker: str, keep: Iterable[str], unsettled: Iterable[str]) -> None:
+        """Free a worker's leases at once, but for `keep`.
+
+        The calls in `unsettled` ran. The worker never heard of the others, so they do not count.
+        """
         with self.database.write() as tx:
-            tx.run("lose_batches", owner=worker, keep=list(keep), hung=[])
+            tx.run(
+                "lose_batches", owner=worker, keep=list(keep), named=list(unsettled),
+                fate=Fate.CRASHED.value, others=Fate.NEVER_BEGAN.value,
+            )  # fmt: skip
 
     def retire(self, worker: str, hung: Iterable[str] = ()) -> int:
         """Forget a worker, and count the leases that it left. The calls in `hung` timed out."""
         with self.database.write() as tx:
             tx.run("drop_worker", id=worker)
-            return len(tx.run("lose_batches", owner=worker, keep=[], hung=list(hung)))
+            left = tx.run(
+                "lose_batches", owner=worker, keep=[], named=list(hung),
+                fate=Fate.HUNG.value, others=Fate.CRASHED.value,
+            )  # fmt: skip
+        return len(left)
 
     def has_unconfirmed_leases(self, worker: str, queues: list[str], since: float) -> bool:
         """Whether a batch is leased to another worker that has not been heard from since then."""

@@ -13,13 +13,15 @@ from typing import Any
 from thresher.app import App, _Opened
 from thresher.clock import VirtualClock
 from thresher.core.batching import Contents
+from thresher.core.diagnosis import leaves
 from thresher.core.errors import ConfigError
 from thresher.core.handlers import AnyHandler, Handler
 from thresher.core.messages import DeadLetter, Envelope
-from thresher.core.policy.pacing import Mode
+from thresher.core.policy.state import Mode
 from thresher.core.rules import Poison, RetryLater
 from thresher.core.signatures import Need, Signature
 from thresher.core.times import Duration, seconds, to_datetime
+from thresher.stores import pausing
 from thresher.stores.committer import Committer
 from thresher.stores.sqlite.database import SQLite
 from thresher.stores.store import Store
@@ -85,17 +87,19 @@ class Harness:
         return [self.app.publish(message, **options) for message in messages]
 
     def drain(self, give_up: bool = False) -> Drained:
-        """As `app.drain`. The clock moves only by the backoff that it sits out."""
+        """As `app.drain` with `retry_for=0`. The clock moves only by the backoff of attempts."""
         __tracebackhide__ = True
         with host_sync(self.app) as host:
-            result = self._play(host, Mode(True, give_up))
+            result = self._play(host, Mode(True, give_up, skip_retry_for=True))
         return _counts_or_raise(result)
 
     async def drain_async(self, give_up: bool = False) -> Drained:
         """As `drain`. Async handlers run on the caller's loop."""
         __tracebackhide__ = True
         async with host_async(self.app) as host:
-            result = await asyncio.to_thread(self._play, host, Mode(True, give_up))
+            result = await asyncio.to_thread(
+                self._play, host, Mode(True, give_up, skip_retry_for=True)
+            )
         return _counts_or_raise(result)
 
     def advance(self, duration: Duration, *, exact: bool = False) -> Drained:
@@ -188,6 +192,8 @@ class Harness:
         setup.handlers, setup.random = list(self._handlers.values()), self._random
         setup.loop, setup.state = host
         setup.hook = setup.hook and (lambda letter: self._watch_hook(letter, host))
+        for queue in setup.queues if mode.skip_retry_for else ():
+            pausing.skip_backoff(self._database, queue)
         stepper = Stepper(setup, clock, self._after_call)
         try:
             if end is None:
@@ -227,14 +233,20 @@ class Harness:
 
     def _judge(self, error: BaseException, raiser: str) -> None:
         __tracebackhide__ = True
-        matching = [e for e in self._expectations if isinstance(error, e.errors)]
-        for expectation in matching:
-            expectation.met = True
-        if matching or isinstance(error, Poison | RetryLater):  # these two are answers
+        # `Poison` and `RetryLater` are answers, not errors.
+        parts = leaves(error)
+        unexpected = [leaf for leaf in parts if not isinstance(leaf, Poison | RetryLater)]
+        for expectation in self._expectations:
+            expectation.met |= any(isinstance(e, expectation.errors) for e in [error, *parts])
+            covers_all = isinstance(error, expectation.errors)
+            unexpected = [
+                e for e in unexpected if not (covers_all or isinstance(e, expectation.errors))
+            ]
+        if not unexpected:
             return
         error.add_note(
             f"Raised by {raiser}. If the test means it to be, run it inside "
-            f"`with harness.expect({type(error).__name__}):`."
+            f"`with harness.expect({type(unexpected[0]).__name__}):`."
         )
         raise error.with_traceback(_without_engine(error.__traceback__))
 

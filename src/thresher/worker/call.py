@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
 
 from thresher.core.batching import Contents, count_within_weight, keeps_key_order
 from thresher.core.context import BatchContext, Items, Outcome
+from thresher.core.diagnosis import leaves
 from thresher.core.errors import ThresherError, error_text, printable
 from thresher.core.handlers import AnyHandler
 from thresher.core.letters import dead_rows
-from thresher.core.messages import Draft
-from thresher.core.policy.state import Death, Kind, Lease, Members, Verdict
+from thresher.core.messages import Draft, Members
+from thresher.core.ordering import without
+from thresher.core.policy.state import Death, Kind, Lease, Verdict
 from thresher.core.policy.verdicts import Judge
 from thresher.core.rules import Poison, RetryLater
 from thresher.core.signatures import Need
 from thresher.stores import settle
-from thresher.stores.claim import Claim
-from thresher.stores.settle import Change, LeaseLost, Settlement
+from thresher.stores.claim import Claim, Claimant
+from thresher.stores.settle import HealthChange, LeaseLost, Settlement
 from thresher.worker import invoke
 from thresher.worker.hook import through_hook
 from thresher.worker.setup import Report, Setup
@@ -43,7 +44,7 @@ class Call:
         self._called = False
         self._seconds = 0.0
         self._settlement: Settlement
-        self._change: Change | None = None
+        self._change: HealthChange | None = None
 
     def overdue_by(self) -> float:
         since = self.running_since
@@ -55,11 +56,11 @@ class Call:
             return self._decide(self._judge().lost())
         contents = Contents(self.handler, self.lease)
         if contents.undecodable:
-            return self._decide(self._judge().named(contents.undecodable, called=False))
+            return self._decide(self._judge().removed(contents.undecodable))
         try:
             self._timed(partial(self._assemble, contents))
             if len(self._members) > len(self._values):
-                return self._decide(self._judge().overweight(self._lighter()))
+                return self._decide(self._judge().trimmed(self._lighter()))
             if self.handler.connection:
                 return self._call_in_transaction(contents, self.handler.connection)
             return self._decide(*self._call(contents, None))
@@ -78,17 +79,15 @@ class Call:
     def commit(self) -> Report:
         """Raises `LeaseLost`, or `StoreError`, after which it may be called again."""
         setup, handler, lease = self._setup, self.handler, self.lease
-        self._change = self._change or setup.store.settle(
-            handler, lease, self._settlement, setup.mode
-        )
+        self._change = self._change or setup.store.settle(handler, lease, self._settlement)
         items = self._values if self._called else None
         return Report(handler, lease, self._settlement, self._change, items, self._seconds)
 
-    def commit_and_claim(self, scope: str) -> Claim:
+    def commit_and_claim(self, scope: str, who: Claimant) -> Claim:
         """Settle in the transaction that claims the next call. `commit` then only reports."""
         setup = self._setup
         self._change, claim = setup.store.settle_and_claim(
-            self.handler, self.lease, self._settlement, scope, setup.claimant
+            setup.policy(self.handler), self.lease, self._settlement, scope, who
         )
         return claim
 
@@ -99,15 +98,16 @@ class Call:
         if not (lease.batch.probing or lease.batch.suspect):
             # If the batcher has reordered a key, a probe will go member by member.
             if self.handler.batcher and keeps_key_order(members, lease):
-                lease.batch, lease.count = replace(lease.batch, items=members), len(members)
+                lease.batch = replace(lease.batch, items=members, count=len(members))
             values = values[: count_within_weight(self.handler, values)]
         self._values, self._members = values, members
 
-    def _lighter(self) -> Iterable[int]:
-        """The members to go on with, when the items together weigh too much."""
+    def _lighter(self) -> list[Members]:
+        """The items to go on with, when together they weigh too much."""
         if keeps_key_order(self._members, self.lease):
-            return chain.from_iterable(self._members[: len(self._values)])
-        return [row.seq for row in self.lease.rows[: len(self.lease.rows) // 2]]
+            return self._members[: len(self._values)]
+        rows = self.lease.rows
+        return without(self.lease.items, [row.seq for row in rows[len(rows) // 2 :]])
 
     def _call(self, contents: Contents, connection: Any) -> tuple[Verdict, list[Draft]]:
         handler, setup = self.handler, self._setup
@@ -144,9 +144,7 @@ class Call:
                 result = self._call(contents, loan.connection)
                 tx = loan.take_back()
                 self._decide(*result)
-                change = settle.lock_and_settle(
-                    tx, self.handler, self.lease, self._settlement, setup.mode
-                )
+                change = settle.lock_and_settle(tx, self.handler, self.lease, self._settlement)
             self._change = change
         except LeaseLost:
             raise
@@ -187,14 +185,17 @@ class Call:
         )
 
     def _failure(self, error: BaseException) -> Verdict:
-        if isinstance(error, Poison):
-            try:
-                death = Death(error, "its handler named it as poison")
-                return self._judge().named(dict.fromkeys(self._named(error), death), called=True)
-            except ThresherError as misuse:
-                misuse.__cause__ = error
-                return self._judge().raised(misuse)
-        return self._judge().raised(error)
+        try:
+            named = {
+                seq: Death(leaf, "its handler named it as poison")
+                for leaf in leaves(error)
+                if isinstance(leaf, Poison)
+                for seq in self._named(leaf)
+            }
+        except ThresherError as misuse:
+            misuse.__cause__ = error
+            return self._judge().raised(misuse)
+        return self._judge().raised(error, named)
 
     def _named(self, poison: Poison) -> Iterable[int]:
         if not poison.items:
@@ -208,15 +209,15 @@ class Call:
         letters = [through_hook(self._setup, self.handler, row) for row in rows]
         error = None
         if verdict.error is not None:
-            error = type(verdict.error).__name__
+            first = leaves(verdict.error)[0]  # a group's own text says nothing
+            error = type(first).__name__
             if not self._setup.hook:  # with a hook, only dead letters hold an error's text
-                error = printable(f"{error}: {error_text(verdict.error)}".removesuffix(": "))
+                error = printable(f"{error}: {error_text(first)}".removesuffix(": "))
         self._settlement = Settlement(verdict, letters, follow_ups or [], error)
 
     def _judge(self) -> Judge:
         setup = self._setup
-        rules = (*self.handler.rules, *setup.rules)
-        return Judge(self.lease, self.handler, rules, self._now(), setup.random, setup.mode.give_up)
+        return Judge(self.lease, setup.policy(self.handler), self._now(), setup.random)
 
     def _now(self) -> float:
         """The store's time, which this machine's clock may not agree with."""

@@ -2,32 +2,16 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 
-from thresher.core.handlers import AnyHandler
-from thresher.core.policy import pacing
-from thresher.core.policy.pacing import Scope
+from thresher.core.policy import probing
 from thresher.core.policy.state import Kind
-from thresher.stores.claim import Claim
-from thresher.stores.store import SURVEY_PAGE, QueueState
+from thresher.stores.claim import Claim, Claimant
 from thresher.worker.call import Call
+from thresher.worker.leads import Leads
 from thresher.worker.setup import Report, Setup
 
-# A busy worker looks for new scopes this often, unless that takes over a twentieth of its time.
-SURVEY_INTERVAL = 0.1
-
-
-@dataclass
-class _Queue:
-    handler: AnyHandler
-    leads: deque[str] = field(default_factory=deque)  # scopes that probably have a call due
-    served: str = ""  # the scope that last had its turn
-    paged: bool = False  # its scopes take more than one page
-    more: bool = False  # other scopes are due too, and come after the leads
-    surveyed_at: float = -math.inf
-    survey_cost: float = 0
-    resting: dict[str, float] = field(default_factory=dict)  # scopes not worth a look until then
+# Leads that would wait longer than this for their handler's breaker are dropped, and found anew.
+LONGEST_HOLD = 0.25
 
 
 class Scheduler:
@@ -37,27 +21,29 @@ class Scheduler:
         self._setup = setup
         self._store = setup.store
         self._clock = setup.store.database.clock
-        self._queues = deque(_Queue(handler) for handler in setup.handlers)
+        self._queues = deque(Leads(setup, handler, self._due_at) for handler in setup.handlers)
         self.busy: Counter[str] = Counter()
-        self._awaits_solo: _Queue | None = None
-        self._solo: Call | None = None
+        # After crashes, a call may need the process to run few others.
+        self._awaits_room: tuple[Leads, int] | None = None
+        self._most_calls: dict[str, int] = {}  # by lease
 
     def claim(self) -> Call | None:
         """Lease one call. If none is due, set `next_at`."""
         self.next_at = math.inf
-        if self._solo or (self._awaits_solo and self.running):
+        first, room = self._awaits_room or (None, math.inf)
+        if len(self.running) >= min([room, *self._most_calls.values()]):
             return None
-        first, self._awaits_solo = self._awaits_solo, None
+        self._awaits_room = None
         if first and (call := self._follow_leads(first)):
             return call
         free = [q for q in self._queues if self.busy[q.handler.name] < q.handler.concurrency]
-        surveyed = self._survey([queue for queue in free if self._is_survey_due(queue)])
+        surveyed = self._survey([queue for queue in free if queue.are_stale()])
         for queue in free:
             call = self._follow_leads(queue)
-            if not call and not self._awaits_solo and queue.handler.name not in surveyed:
+            if not (call or self._awaits_room or queue.in_turn or queue.handler.name in surveyed):
                 self._survey([queue])  # its leads have just run out
                 call = self._follow_leads(queue)
-            if call or self._awaits_solo:
+            if call or self._awaits_room:
                 self._queues.remove(queue)
                 self._queues.append(queue)
                 return call
@@ -69,54 +55,63 @@ class Scheduler:
         If there is a next, it takes this one's place. Otherwise `finish` this one as usual.
         """
         queue = self._queue_of(call)
-        if self._solo or self._awaits_solo or not call.went_plainly:
+        if self._most_calls or self._awaits_room or not call.went_plainly:
             return None
-        if queue.leads and self._is_survey_due(queue):
+        if queue.in_turn and queue.are_stale():
             self._survey([queue])
-        if not queue.leads:
+        if not (lane := queue.next_lane()):
             return None
-        following = self._take(queue, call.commit_and_claim(queue.leads[0]), 0)
-        if following:
-            self.finish(call, None)
+        claim = call.commit_and_claim(lane[0], self._claimant(queue))
+        if following := self._take(queue, lane, claim, 0):
+            self.finish(call, call.commit())
         return following
 
     def finish(self, call: Call, report: Report | None) -> None:
         del self.running[call.lease.id]
         self.busy[call.handler.name] -= 1
-        if call is self._solo:
-            self._solo = None
-        if report and pacing.is_rationed(report.change.queue, call.handler):
-            self._queue_of(call).leads.clear()
+        self._most_calls.pop(call.lease.id, None)
+        if report:
+            self._queue_of(call).settled(report)
 
-    def _queue_of(self, call: Call) -> _Queue:
+    def _queue_of(self, call: Call) -> Leads:
         return next(queue for queue in self._queues if queue.handler is call.handler)
 
-    def _follow_leads(self, queue: _Queue) -> Call | None:
-        who = self._setup.claimant
-        while queue.leads:
+    def _claimant(self, queue: Leads) -> Claimant:
+        setup = self._setup
+        return Claimant(setup.id, setup.lease, setup.random, len(self.running), queue.trusted)
+
+    def _follow_leads(self, queue: Leads) -> Call | None:
+        policy = self._setup.policy(queue.handler)
+        while lane := queue.next_lane():
             started = self._clock.monotonic()
-            claim = self._store.claim(queue.handler, queue.leads[0], who, alone=not self.running)
-            call = self._take(queue, claim, self._clock.monotonic() - started)
-            if call or claim.needs_solo or claim.again:
+            claim = self._store.claim(policy, lane[0], self._claimant(queue))
+            call = self._take(queue, lane, claim, self._clock.monotonic() - started)
+            if call or claim.most_calls or claim.again:
                 return call
+        if queue.held_until > self._clock.monotonic():
+            self._due_at(queue.held_until)
         return None
 
-    def _take(self, queue: _Queue, claim: Claim, cost: float) -> Call | None:
-        """Act on a claim for the queue's first lead."""
-        scope, now = queue.leads[0], self._clock.monotonic()
+    def _take(self, queue: Leads, lane: deque[str], claim: Claim, cost: float) -> Call | None:
+        """Act on a claim for the lane's first scope."""
+        scope, now = lane[0], self._clock.monotonic()
         for observer in self._setup.observers if claim.expired else ():
             observer.expired(queue.handler, scope, claim.expired)
-        if claim.needs_solo:
-            self._awaits_solo = queue
+        if claim.most_calls:
+            self._awaits_room = queue, claim.most_calls
             return None
-        queue.served = queue.leads.popleft()
-        if claim.again or (claim.lease and not queue.more):
-            queue.leads.append(scope)
-        if claim.lease:
-            call = self.running[claim.lease.id] = Call(self._setup, queue.handler, claim.lease)
+        if claim.held and lane is queue.in_turn:  # and so are the other scopes
+            queue.held_until = now + claim.due_in
+            if claim.due_in > LONGEST_HOLD:
+                lane.clear()
+            return None
+        queue.followed(lane, claim.lease is not None, claim.again)
+        if lease := claim.lease:
+            call = self.running[lease.id] = Call(self._setup, queue.handler, lease)
             self.busy[queue.handler.name] += 1
-            if claim.lease.batch.solo and claim.lease.kind is not Kind.RECOVER:
-                self._solo = call
+            most_calls = probing.most_calls(lease.batch, self._setup.policy(queue.handler))
+            if most_calls and lease.kind is not Kind.RECOVER:
+                self._most_calls[lease.id] = most_calls
             return call
         if claim.again:  # but first let the caller look up, and other queues have a turn
             self._due_at(now)
@@ -127,77 +122,12 @@ class Scheduler:
             self._due_at(now + claim.due_in)
         return None
 
-    def _is_survey_due(self, queue: _Queue) -> bool:
-        age = self._clock.monotonic() - queue.surveyed_at
-        return not queue.leads or age >= max(SURVEY_INTERVAL, 20 * queue.survey_cost)
-
-    def _survey(self, queues: list[_Queue]) -> set[str]:
-        names = {queue.handler.name for queue in queues}
-        now = self._clock.monotonic()
-        # However often it is woken, a worker spends at most a fifth of its time on surveys.
-        rested = {q.handler.name: q.surveyed_at + 4 * q.survey_cost for q in queues}
-        for queue in list(queues):
-            if queue.survey_cost > 0.002 and rested[queue.handler.name] > now:
-                self._due_at(rested[queue.handler.name])
-                queues.remove(queue)
-        states = self._store.queue_states([q.handler.name for q in queues]) if queues else {}
+    def _survey(self, queues: list[Leads]) -> set[str]:
+        names = [queue.handler.name for queue in queues]
+        states = self._store.queue_states(names) if queues else {}
         for queue in queues:
-            started = self._clock.monotonic()
-            self._find_leads(queue, states[queue.handler.name], started)
-            queue.surveyed_at = self._clock.monotonic()
-            queue.survey_cost = queue.surveyed_at - started
-        return names
-
-    def _find_leads(self, queue: _Queue, state: QueueState, started: float) -> None:
-        handler, mode = queue.handler, self._setup.mode
-        if state.wake_at is not None and state.wake_at <= state.now:
-            self._store.wake(handler)
-            self._due_at(started)
-        elif state.wake_at is not None and not mode.draining:
-            self._due_at(started + (state.wake_at - state.now))
-        queue.resting = {scope: until for scope, until in queue.resting.items() if until > started}
-        rationed = pacing.is_rationed(state.health, handler)
-        due: list[Scope] = []
-        for scope in self._scopes(queue, state.now) if state.busy else ():
-            move = pacing.plan(scope, state.health, handler, mode, state.now)
-            if move is None:
-                continue
-            if move.at > state.now:
-                self._due_at(started + (move.at - state.now))
-            elif move.kind is Kind.FRESH and scope.name in queue.resting:
-                self._due_at(queue.resting[scope.name])
-            else:
-                due.append(scope)
-            if len(due) >= 2 * SURVEY_PAGE:
-                if not rationed:
-                    break
-                due = sorted(due, key=pacing.scouting_order)[:SURVEY_PAGE]
-        queue.more = len(due) >= 2 * SURVEY_PAGE
-        if rationed:
-            due.sort(key=pacing.scouting_order)
-        else:
-            due.sort(key=lambda scope: (scope.name <= queue.served, scope.name))
-        queue.leads = deque(scope.name for scope in due)
-
-    def _scopes(self, queue: _Queue, now: float) -> Iterator[Scope]:
-        """Every scope once. If there are many, those whose turn is next come first."""
-        start = _after(queue.served) if queue.paged else ""
-        seen = 0
-        for first, end in [(start, None), ("", start)] if start else [("", None)]:
-            while True:
-                page = self._store.survey(queue.handler, first, self._setup.mode, now)
-                within = [scope for scope in page if end is None or scope.name < end]
-                seen += len(within)
-                queue.paged = seen >= SURVEY_PAGE
-                yield from within
-                if len(within) < SURVEY_PAGE:
-                    break
-                first = _after(within[-1].name)
+            queue.refresh(states[queue.handler.name])
+        return set(names)
 
     def _due_at(self, moment: float) -> None:
         self.next_at = min(self.next_at, moment)
-
-
-def _after(scope: str) -> str:
-    """Text that sorts after this scope, and before the next."""
-    return scope + " "

@@ -12,13 +12,11 @@ from thresher.core.handlers import AnyHandler
 from thresher.core.intake import Intake
 from thresher.core.letters import Hook
 from thresher.core.messages import DeadRow
-from thresher.core.policy.pacing import Mode
-from thresher.core.policy.state import Lease
+from thresher.core.policy.state import Lease, Mode, Policy
 from thresher.core.routing import Router
 from thresher.core.rules import Rule
-from thresher.stores.claim import Claimant
 from thresher.stores.records import new_id
-from thresher.stores.settle import Change, Settlement
+from thresher.stores.settle import HealthChange, Settlement
 from thresher.stores.store import Store
 
 Middleware = Callable[
@@ -33,7 +31,7 @@ class Report:
     handler: AnyHandler
     lease: Lease
     settlement: Settlement
-    change: Change
+    change: HealthChange
     items: Sequence[Any] | None  # what the handler was given, or None if it was not called
     seconds: float
 
@@ -75,6 +73,5 @@ class Setup:
     def queues(self) -> list[str]:
         return [handler.name for handler in self.handlers]
 
-    @property
-    def claimant(self) -> Claimant:
-        return Claimant(self.id, self.lease, self.mode, self.random)
+    def policy(self, handler: AnyHandler) -> Policy:
+        return Policy(handler, (*handler.rules, *self.rules), self.mode)

@@ -5,10 +5,14 @@ import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 
+from thresher.core.display import TO_DECIDE_AT_ONCE, counted, span, stamp
 from thresher.core.errors import StoreError, printable
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import describe_scope
-from thresher.core.policy.state import Health, Kind
+from thresher.core.policy.health import MANY_SCOPES, MAX_WAIT, is_down
+from thresher.core.policy.state import Batch, Fate, Health, Kind
+from thresher.core.rules import Method
+from thresher.core.times import to_datetime
 from thresher.worker.call import Call
 from thresher.worker.setup import Observer, Report
 
@@ -16,42 +20,44 @@ log = logging.getLogger("thresher")
 
 DEATHS_TOLD = 3  # for each batch; the rest are in its summary
 BATCHES_REMEMBERED = 1_000
-REMINDER_INTERVAL = 300  # for a scope that stays down or paused
+REMINDER_INTERVAL = 300  # for trouble that lasts
+SCOPES_TOLD = 10  # for each handler and kind of trouble, in that time
 
 
 class Story(Observer):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._batches: OrderedDict[str, Counter[str]] = OrderedDict()
-        self._told_at: OrderedDict[tuple[str, str], float] = OrderedDict()
+        self._told_at: dict[tuple[str, str], dict[str, float]] = {}
         self._hung: set[str] = set()
         self._store_down = False
 
     def settled(self, report: Report) -> None:
         lease, verdict = report.lease, report.settlement.verdict
-        trouble = report.settlement.error or verdict.dead or lease.kind is Kind.RECOVER
         change = report.change
-        if trouble or not lease.batch.whole or lease.batch.failures or change.queue_before.failures:
-            with self._lock:
-                where = describe_scope(lease.queue, lease.scope)
-                self._tell_batch(where, report)
-                self._tell_health(where, change.scope_before, change.scope, report)
-                self._tell_health(
-                    f"{lease.queue} (all scopes)", change.queue_before, change.queue, report
-                )
-        elif change.scope_before.down:
-            log.info("%s: is back.", describe_scope(lease.queue, lease.scope))
+        trouble = report.settlement.error or verdict.dead or lease.kind is Kind.RECOVER
+        changed = change.scope != change.scope_before or change.queue != change.queue_before
+        if not (trouble or changed or not lease.batch.whole):
+            return
+        with self._lock:
+            where = describe_scope(lease.queue, lease.scope)
+            self._tell_batch(where, report)
+            self._tell_suspects(where, report)
+            self._tell_health(where, change.scope_before, change.scope, report)
+            if len(change.queue_before.run.scopes) >= MANY_SCOPES:
+                where = f"{lease.queue} (all scopes)"
+                self._tell_health(where, change.queue_before, change.queue, report)
 
     def expired(self, handler: AnyHandler, scope: str, count: int) -> None:
         where = describe_scope(handler.name, scope)
-        log.warning("%s: discarded %s that had expired.", where, _count(count, "message"))
+        log.warning("%s: discarded %s that had expired.", where, counted(count, "message"))
 
     def stranded(self, queues: Mapping[str, int]) -> None:
         for queue, count in queues.items():
             log.warning(
                 "%s: %s stranded, because this app has no handler of that name. If it was "
                 "renamed, give it name=%r or use `thresher move`.",
-                printable(queue), _count(count, "message"), queue,
+                printable(queue), counted(count, "message"), queue,
             )  # fmt: skip
 
     def hung(self, calls: Iterable[Call]) -> None:
@@ -77,22 +83,24 @@ class Story(Observer):
     def _tell_batch(self, where: str, report: Report) -> None:
         lease, verdict, error = report.lease, report.settlement.verdict, report.settlement.error
         batch = f"batch {lease.batch.root[:8]}"
-        if lease.kind is Kind.RECOVER and not error:
-            log.warning("%s: the worker of %s is gone. It runs again, alone.", where, batch)
+        if lease.kind is Kind.RECOVER and not error and lease.fate is not Fate.NEVER_BEGAN:
+            log.warning("%s: the worker of %s is gone. It runs again.", where, batch)
         if verdict.discarded:
-            count = _count(len(verdict.discarded), "message")
+            count = counted(len(verdict.discarded), "message")
             log.warning("%s: discarded %s by rule: %s", where, count, error)
         if verdict.pause is not None and not verdict.dead:
-            if self._is_news(where, "paused", report.change.at):
+            if self._is_news(where, "paused", report):
                 log.warning("%s: paused for %g s: %s", where, verdict.pause, error)
             return
-        if lease.kind is Kind.SCOUT and not verdict.dead:
+        if lease.kind is Kind.CANARY and not verdict.dead:
             return
         first = lease.batch.whole and not (
-            lease.batch.failures or lease.batch.probing or lease.batch.suspect
+            lease.batch.failures or lease.batch.probing or lease.batch.suspicions
         )
         if first and error and verdict.batches:
-            log.warning("%s: %s of %s failed: %s", where, batch, _count(lease.count, "item"), error)
+            log.warning(
+                "%s: %s of %s failed: %s", where, batch, counted(lease.batch.count, "item"), error
+            )
         if not (verdict.dead or (first and error) or lease.batch.root in self._batches):
             return
         tally = self._batches.setdefault(lease.batch.root, Counter())
@@ -113,33 +121,77 @@ class Story(Observer):
 
     def _summarise(self, where: str, batch: str, tally: Counter[str]) -> None:
         if tally["suspects"] or tally["handled"] or tally["dead"] > DEATHS_TOLD:
-            waiting = f", {_count(tally['suspects'], 'suspect')} to retry" * (tally["suspects"] > 0)
+            waiting = f", {counted(tally['suspects'], 'suspect')} to retry" * (
+                tally["suspects"] > 0
+            )
             log.info(
                 "%s: %s took %s here: %d handled, %d dead%s.",
-                where, batch, _count(tally["calls"], "call"), tally["handled"], tally["dead"],
+                where, batch, counted(tally["calls"], "call"), tally["handled"], tally["dead"],
                 waiting,
             )  # fmt: skip
 
+    def _tell_suspects(self, where: str, report: Report) -> None:
+        lease, verdict = report.lease, report.settlement.verdict
+        if verdict.recovered and lease.kind is Kind.SUSPECT:
+            if self._is_news(where, "recovered", report):
+                log.info("%s: %s passed.", where, counted(len(lease.items), "suspect"))
+        elif verdict.error is not None and not lease.batch.suspect:
+            suspect = next((batch for batch in verdict.batches if batch.suspect), None)
+            if suspect and self._is_news(where, f"degraded by {suspect.error}", report):
+                log.warning(
+                    "%s: is degraded. Message %s is a suspect: %s. It is retried, and will be dead "
+                    "%s. %s",
+                    where, printable(lease.rows[-1].id), report.settlement.error,
+                    _outlook(report, suspect), TO_DECIDE_AT_ONCE,
+                )  # fmt: skip
+
     def _tell_health(self, where: str, before: Health, after: Health, report: Report) -> None:
-        now = report.change.at
-        if before.down and not after.down:
-            self._told_at.pop((where, "down"), None)
-            log.info("%s: is back.", where)
-        elif after.down and self._is_news(where, "down", now):
+        now, since = report.change.at, after.run.since
+        if is_down(before, now) and since is None:
+            if self._told_at.get((report.lease.queue, "down"), {}).pop(where, None):
+                log.info("%s: is back.", where)
+        elif since and is_down(after, now) and self._is_news(where, "down", report):
             log.error(
-                "%s: is down after %d failed calls: %s. Messages wait. Next try in %.0f s, and "
-                "then at least every 15 s.",
-                where, after.failures, after.error, max(0, after.next_try - now),
+                "%s: is down. Every call has failed since %s: %s. Messages wait, and work resumes "
+                "by itself.",
+                where, stamp(to_datetime(since)), after.error,
+            )  # fmt: skip
+        probe = report.handler.probe
+        patient = probe.method is Method.BISECT or probe.retry_for
+        if (
+            patient
+            and after.throttle
+            and after.throttle.wait
+            and self._is_news(where, "throttled", report)
+        ):
+            log.warning(
+                "%s: calls fail and then pass unchanged, as behind a rate limit. They now wait "
+                "about %.2g s after a failure.",
+                where, min(after.throttle.wait, MAX_WAIT),
+            )  # fmt: skip
+        if after.size_limit and after.trial_in and self._is_news(where, "size", report):
+            log.warning(
+                "%s: larger batches fail, so calls take %s. Larger ones are tried now and then.",
+                where, counted(after.size_limit, "item"),
             )  # fmt: skip
 
-    def _is_news(self, where: str, what: str, now: float) -> bool:
-        if now < self._told_at.get((where, what), 0) + REMINDER_INTERVAL:
+    def _is_news(self, where: str, what: str, report: Report) -> bool:
+        """Thousands of scopes in the same trouble must not make thousands of lines."""
+        key, now = (report.lease.queue, what), report.change.at
+        told = {
+            s: at for s, at in self._told_at.get(key, {}).items() if now < at + REMINDER_INTERVAL
+        }
+        if where in told or len(told) >= SCOPES_TOLD:
             return False
-        self._told_at[where, what] = now
-        if len(self._told_at) > BATCHES_REMEMBERED:
-            self._told_at.popitem(last=False)
+        self._told_at[key] = told | {where: now}
         return True
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def _outlook(report: Report, suspect: Batch) -> str:
+    """When a new suspect will be dead, which may depend on calls that are yet to come."""
+    probe, latest = report.handler.probe, span(suspect.dead_at - report.change.at)
+    undecided = not suspect.awaits and all(item.retry_from for item in suspect.suspicions.values())
+    if probe.method is Method.BISECT and undecided:
+        soonest = span(probe.retry_for)
+        return f"if it still fails in {soonest} while other calls pass, or else in {latest}"
+    return f"if it still fails in {latest}"

@@ -55,6 +55,7 @@ class Worker:
         self._pumps = [Pump(setup, i, self._wake.set, self._stopping) for i in setup.intakes]
         self._finished: deque[tuple[Call, Report | None]] = deque()
         self._strays = False  # the store may hold leases that no call here stands for
+        self._unsettled: list[str] = []  # those of them whose calls ran
         self._store_down_since: float | None = None
         self._linger_until = 0.0
 
@@ -136,9 +137,7 @@ class Worker:
         """Start all that is due. Returns the seconds until more is."""
         setup, scheduler = self.setup, self._scheduler
         self._collect()
-        if self._strays:
-            self._store.release(setup.id, keep=scheduler.running)
-            self._strays = False
+        self._release_strays()
         while not self._stopping.is_set() and (call := scheduler.claim()):
             name = call.handler.name
             self._pools[name].submit(partial(self._work, call), scheduler.busy[name])
@@ -158,6 +157,11 @@ class Worker:
             wait = min(wait, self._heartbeat.interval / 4)
         return wait
 
+    def _release_strays(self) -> None:
+        if self._strays:
+            self._store.release(self.setup.id, self._scheduler.running, self._unsettled)
+            self._strays, self._unsettled = False, []
+
     def _is_being_fed(self) -> bool:
         """Whether a source may yet give a drain more. With a full store and no call, none can."""
         if any(not pump.finished and not pump.is_full() for pump in self._pumps):
@@ -170,6 +174,7 @@ class Worker:
             self._scheduler.finish(call, report)
             if report is None:
                 self._strays = True
+                self._unsettled.append(call.lease.id)
             elif (until := report.settlement.verdict.backoff_until) is not None:
                 wait = until - report.change.at
                 self._linger_until = max(self._linger_until, self._clock.monotonic() + wait)
@@ -265,4 +270,5 @@ class Worker:
     def _retire(self) -> None:
         self._database.end_loans(self.setup.loop)
         with suppress(StoreError):  # then its leases run out by themselves
+            self._release_strays()
             self._store.retire(self.setup.id)

@@ -1,6 +1,11 @@
-"""The whole failure policy, as pure functions of stored state, a time and a random source.
+"""The failure policy: isolate at once, and decide late. It has no SQL, threads or clock.
 
-- `state`: what is stored between calls.
-- `verdicts`: what follows one call, for its batch.
-- `pacing`: which call a scope may make next, and when.
+1. A batch that fails runs `attempts` times, and is then halved until an item fails alone. That item
+   is a suspect, and the rest go on. (`verdicts`, `probing`)
+2. A suspect is retried with backoff. It is dead once it has failed for `retry_for`, while other
+   calls passed, with no error that looked transient. (`suspects`)
+3. When nothing passes, single messages, canaries, tell an outage from a run of bad messages, and a
+   breaker spaces out the calls. (`pacing`)
+4. When items were split off for nothing, the error is taken for a rate limit: batches wait whole.
+   When all of a failed call's parts pass, batches are made smaller. (`health`)
 """

@@ -1,34 +1,86 @@
-"""What the failure policy remembers. The stores keep `Batch` and `Health` as JSON."""
+"""What the policy is given, and what it remembers. `Batch` and `Health` are stored as JSON."""
 
 import hashlib
 from enum import Enum, auto
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from thresher.core.messages import Row
+from thresher.core.handlers import AnyHandler
+from thresher.core.messages import Members, Row
+from thresher.core.rules import Method, Rule
 
-# An item is the `seq`s of its members.
-Members = list[int]
+
+class Mode(NamedTuple):
+    draining: bool = False
+    give_up: bool = False
+    started_at: float = 0
+    skip_retry_for: bool = False  # as in a drain of the pytest harness
 
 
-class Batch(Struct, omit_defaults=True):
+class Policy(NamedTuple):
+    """What the user chose, for one handler in one worker."""
+
+    handler: AnyHandler
+    rules: tuple[Rule, ...]  # the handler's, then the app's
+    mode: Mode
+
+    @property
+    def retry_for(self) -> float:
+        return 0 if self.mode.skip_retry_for else self.handler.probe.retry_for
+
+    @property
+    def bisects(self) -> bool:
+        return self.handler.probe.method is Method.BISECT
+
+    @property
+    def patient(self) -> bool:
+        """Whether an item that fails alone may wait, and calls may be held back."""
+        return (self.bisects or self.retry_for > 0) and not self.mode.give_up
+
+
+class Suspicion(Struct, frozen=True, omit_defaults=True):
+    """The record of an item that has failed alone."""
+
+    since: float
+    error: str  # its signature
+    retry_from: float | None = None  # when `retry_for` began to run; None while it looks transient
+    singled_out_at: float | None = None  # since when it is known to fail while other calls pass
+    crashes: int = 0  # times that it was set aside for ending its worker
+    size: int = 0
+    weight: float = 0
+
+
+class Batch(Struct, frozen=True, omit_defaults=True):
     """Items that were leased together, and how far their probe has come."""
 
     root: str
     items: list[Members]
+    due_at: float = 0
+    count: int = 0  # how many items its running call has taken, from the left
     whole: bool = True  # no item has left
-    failures: int = 0  # of the whole batch, before the probe
+    canary: bool = False
+    crashes: int = 0  # workers that have died under it
+    # Its failures:
+    failures: int = 0  # before the probe
+    by_rule: bool = False  # a `.retry()` rule is timing those
+    error: str = ""  # the signature of the last, unless a rule explained it
+    failure_seq: int = 0  # the scope's, at the last
+    failing_since: float | None = None  # when `give_up_after` began to run
+    suspicions: dict[int, Suspicion] = field(default_factory=dict)  # by an item's last member
+    # Its probe:
     probing: bool = False
     failed: int = 0  # the first `failed` items are what remains of a call that failed
+    passed: int = 0  # the items of that call that have passed since
     stride: int = 0  # items to try while `failed` is 0; 0 is all of them
     gap: int | None = None  # items passed since the last one that failed alone
-    blame: int = 0  # failures of a single item, each after a pass in its scope
+    retest: bool = False  # once any call passes, all the items get one more try together
+    tentative: bool = False  # it starts over if its error turns out to be a rate limit's
+    # As a suspect:
     suspect: bool = False
-    tick: int = 0  # the scope's `tick` after the last failure
-    by_chance: bool = False  # that failure was not part of a long run
-    failing_since: float | None = None  # when `give_up_after` began to run
-    solo: bool = False  # its process once died, so it runs with no other call beside it
-    due_at: float = 0
+    awaits: str = ""  # the error whose recovery wakes it; "" stands for any pass in its scope
+    soon_at: float = 0  # when it is due once woken
+    dead_at: float = 0  # for operators: when it will be dead, if nothing changes
 
 
 class Kind(Enum):
@@ -36,32 +88,60 @@ class Kind(Enum):
 
     FRESH = "fresh"  # a new batch
     RESUME = "resume"  # a retry, or the next step of a probe
-    SUSPECT = "suspect"  # a suspect, after a pass in its scope
-    SCOUT = "scout"  # one item, to tell an outage from bad messages
-    RECHECK = "recheck"  # a suspect, on a timer
-    OVERDUE = "overdue"  # a suspect's last chance
+    SUSPECT = "suspect"
+    CANARY = "canary"
+    OVERDUE = "overdue"  # a suspect's last try, at `give_up_after`
     RECOVER = "recover"  # no call: the judgement of one whose worker is gone
 
 
-class Health(Struct, omit_defaults=True):
+class Run(Struct, frozen=True, omit_defaults=True):
+    """The calls that have failed in a row."""
+
+    since: float | None = None
+    failures: int = 0
+    alone: int = 0  # those that left a suspect
+    scopes: tuple[str, ...] = ()  # the first few that they belong to
+    tries: int = 0  # calls since it began to look like an outage
+    newest_tried: float = 0  # the place in the queue of the newest canary
+
+
+class Throttle(Struct, frozen=True, omit_defaults=True):
+    """What is known of a rate limit."""
+
+    until: float  # when it is forgotten
+    error: str = ""  # failures with this signature are put down to it
+    cure: float = 0  # the seconds from a failure to the next pass, when last measured
+    wait: float = 0  # after a failure
+    excess: int = 0  # recent failures, less passes
+    spacing: float = 0  # the wait between the starts of other calls
+
+
+class Health(Struct, frozen=True, omit_defaults=True):
     """How the calls of a scope, or of a whole handler, have lately gone."""
 
-    # A logical clock: wall time cannot order two calls on different machines.
-    tick: int = 0  # failures ever
-    proof: int = 0  # the latest `tick` at which a call began that then handled something
-    flakiness: float = 0  # the recent share of passes that followed a failure of the same items
-    # Since the last pass:
-    failures: int = 0
-    scouts: int = 0
-    paced: int = 0
-    failing: list[str] = field(default_factory=list)  # a handler's first few failing scopes
-    down: bool = False
-    next_try: float = 0
-    newest_tried: float = 0
+    # A logical clock, because wall time cannot tell whether a call began after another failed.
+    failure_seq: int = 0  # failures ever
+    last_pass_seq: int = 0  # its value at the start of the latest call that handled something
+    recovered: dict[str, float] = field(default_factory=dict)  # when each error last went away
+    run: Run = Run()
+    throttle: Throttle | None = None
+    next_try: float = 0  # obeyed while there is a throttle, or the breaker is open
+    spares: int = 0  # calls that were let through ahead of it
+    canaries: bool = False  # the last call to pass was one, and none has failed since
+    largest: tuple[int, float] = (0, 0)  # the most items that have lately passed together, and when
+    size_limit: int = 0  # 0 is any number
+    trial_in: int = 0  # passes until a call above that limit is tried
+    last_kind: Kind = Kind.FRESH
     paused_until: float = 0
-    scouting: bool = False  # scouts pass, and so far nothing else has
-    turn: Kind = Kind.FRESH
     error: str | None = None
+
+
+class Fate(Enum):
+    """What became of a call whose lease was lost. The store keeps the number."""
+
+    CRASHED = 0
+    HUNG = 1
+    NEVER_BEGAN = 2
 
 
 class Lease(Struct):
@@ -72,23 +152,27 @@ class Lease(Struct):
     scope: str
     kind: Kind
     batch: Batch
-    count: int  # the call takes the batch's first `count` items
-    rows: list[Row]  # their members, in queue order
+    rows: list[Row]  # the members of the call, in queue order
     keys: dict[int, str]  # under `order_by`, the keys of all the batch's members
     began_at: float
-    tick: int
-    proven: bool  # since the batch last failed, another call began and handled something
-    flakiness: float
-    hung: bool = False  # with RECOVER: the call was seen to outlast its timeout
+    health: Health  # the scope's and the handler's, as the call began
+    queue_health: Health
+    peers: int = 0  # the scope's other suspects with the batch's error
+    fate: Fate = Fate.CRASHED  # with RECOVER
 
     @property
     def items(self) -> list[Members]:
-        return self.batch.items[: self.count]
+        return self.batch.items[: self.batch.count]
+
+    @property
+    def follows_a_pass(self) -> bool:
+        """Whether a call of the scope has begun and passed since the batch last failed."""
+        return self.health.last_pass_seq >= self.batch.failure_seq
 
     @property
     def call_id(self) -> str:
         """The same for the same members of the same batch."""
-        if self.batch.whole and self.count == len(self.batch.items):
+        if self.batch.whole and self.batch.count == len(self.batch.items):
             return self.batch.root
         members = f"{self.batch.root}{[row.seq for row in self.rows]}"
         return hashlib.blake2b(members.encode(), digest_size=16).hexdigest()
@@ -99,16 +183,17 @@ class Signal(Enum):
 
     NOTHING = auto()
     PASSED = auto()
-    RECOVERED = auto()  # items passed that had failed
+    ANSWERED = auto()  # nothing was handled, but the handler or a rule knew what to do
     FAILED = auto()
+    FAILED_AS_USUAL = auto()  # a suspect that is known to fail while other calls pass
 
 
-class Death(Struct):
+class Death(NamedTuple):
     error: BaseException | str
     reason: str
 
 
-class Verdict(Struct):
+class Verdict(Struct, frozen=True):
     """The fate of every member of a batch after one call."""
 
     signal: Signal = Signal.NOTHING
@@ -123,3 +208,5 @@ class Verdict(Struct):
     batches: list[Batch] = field(default_factory=list)
     pause: float | None = None
     pause_all: bool = False
+    recovered: frozenset[str] = frozenset()  # errors after which these items passed unchanged
+    too_large: int = 0  # a call failed, and all its parts have passed: its batch had so many items

@@ -1,231 +1,239 @@
-"""What follows a call.
+"""What follows a call, for each member of its batch."""
 
-A probe works from the left. Every call takes a prefix of the items that remain, so what is known
-is one number, `failed`: the length of a prefix that holds a bad item, unless the failure was luck.
-
-Bisect convicts only on evidence. An item is to blame for a failure if it ran alone, or if its
-batch-mates have all passed since. Two such failures, with a pass between them, cannot both belong
-to one outage. In a flaky scope they can be chance, and it takes more.
-"""
-
-import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from random import Random
 
 from msgspec.structs import replace
 
+from thresher.core import diagnosis
 from thresher.core.errors import WorkerCrashed
-from thresher.core.handlers import AnyHandler
-from thresher.core.policy.state import Batch, Death, Kind, Lease, Members, Signal, Verdict
-from thresher.core.rules import Action, Method, RetryLater, Rule
+from thresher.core.messages import Members
+from thresher.core.ordering import followers, without
+from thresher.core.policy import suspects
+from thresher.core.policy.health import MAX_WAIT, patience, throttle
+from thresher.core.policy.probing import most_calls
+from thresher.core.policy.state import Batch, Death, Fate, Lease, Policy, Signal, Suspicion, Verdict
+from thresher.core.rules import Action, Method, Poison, RetryLater, Rule
 
 FIRST_BACKOFF = 0.1
-MAX_BACKOFF = 15.0
-# The accepted chance that a healthy item fails as often as a conviction takes.
-IMPLAUSIBLE = 1e-6
-
-
-def call_size(batch: Batch) -> int:
-    """How many items, from the left, the batch's next call takes."""
-    if not batch.probing:
-        return len(batch.items)
-    if batch.failed:
-        return max(1, batch.failed // 2)
-    return min(batch.stride or len(batch.items), len(batch.items))
-
-
-def failures_to_convict(flakiness: float) -> int:
-    if flakiness <= 0:
-        return 2
-    return max(2, math.ceil(math.log(IMPLAUSIBLE) / math.log(min(flakiness, 0.5))))
-
-
-def followers(items: list[Members], waiting: Iterable[int], keys: Mapping[int, str]) -> list[int]:
-    """Under `order_by`, the members of items that must not run before those `waiting` have."""
-    waiting = set(waiting)
-    held = {keys[seq] for seq in waiting.difference(*items) if seq in keys}
-    behind = []
-    for item in items:
-        own = {keys[seq] for seq in item if seq in keys}
-        if own & held:
-            behind += [seq for seq in item if seq not in waiting]
-        if own & held or waiting.intersection(item):
-            held |= own
-    return behind
-
-
-def without(items: list[Members], gone: Collection[int]) -> list[Members]:
-    if not gone:
-        return items
-    gone = set(gone)
-    return [kept for item in items if (kept := [seq for seq in item if seq not in gone])]
+MAX_RETRY_AFTER = 3600
+# A canary that fails is the next one too, by this chance. If it then passes, time was the cure.
+# With a fixed count, a rate limit could fall in step and let only first tries through.
+CANARY_REPEATS = 0.6
+# Further attempts behind a rate limit, where a call that follows a pass often fails.
+LIMITED_ATTEMPTS = 3
 
 
 class Judge:
     """Gives the verdict on one call. Each public method is one way in which a call can end."""
 
-    def __init__(
-        self,
-        lease: Lease,
-        handler: AnyHandler,
-        rules: Sequence[Rule],
-        now: float,
-        random: Random,
-        give_up: bool,
-    ) -> None:
-        self._lease = lease
-        self._batch = lease.batch
-        self._handler = handler
-        self._method = handler.probe.method
-        self._rules = rules
-        self._now = now
-        self._random = random
-        self._give_up = give_up
+    def __init__(self, lease: Lease, policy: Policy, now: float, random: Random) -> None:
+        self._lease, self._policy, self._now, self._random = lease, policy, now, random
+        self._batch, self._count, self._probe = lease.batch, lease.batch.count, policy.handler.probe
         self._members = [row.seq for row in lease.rows]
-        self._rest = lease.batch.items[lease.count :]
+        self._rest = lease.batch.items[self._count :]
 
     def returned(self, dead: Mapping[int, Death], retry: Mapping[int, float | None]) -> Verdict:
         """The handler returned, and its `Outcome` named these members."""
-        batch, count = self._batch, self._lease.count
-        verdict = Verdict(handled=self._members)
+        batch, count = self._batch, self._count
+        batch = replace(batch, gap=None if batch.gap is None else batch.gap + count)
         if dead or retry:
-            verdict = self._outcome(dead, retry)
-            batch = replace(batch, failed=0)
-        elif count < batch.failed:
-            batch = replace(batch, failed=batch.failed - count)
+            return self._go_on(self._outcome(dead, retry), replace(batch, failed=0), self._rest)
+        verdict = Verdict(Signal.PASSED, handled=self._members)
+        if batch.suspicions:
+            known = filter(None, map(batch.suspicions.get, self._members))
+            verdict = replace(verdict, recovered=frozenset(item.error for item in known))
+        if count < batch.failed:
+            batch = replace(batch, failed=batch.failed - count, passed=batch.passed + count)
+            return self._go_on(verdict, batch, self._rest)
+        if batch.error and batch.failed and batch.passed:
+            verdict = replace(verdict, too_large=batch.passed + len(batch.items))
+        elif batch.error and batch.failed:
+            verdict = replace(verdict, recovered=verdict.recovered | {batch.error})
+        stride = batch.stride if self._probe.method is Method.INDIVIDUALLY else 2 * batch.stride
+        return self._go_on(verdict, replace(batch, failed=0, stride=stride, crashes=0), self._rest)
+
+    def raised(self, error: BaseException, named: Mapping[int, Death] | None = None) -> Verdict:
+        """The handler raised. `named` are the members that a `Poison` in the error names.
+
+        A group is judged by its leaves: every `Poison`, then the longest pause, then a rule.
+        """
+        rule = None if named else self._rule_for(error)
+        pauses = [leaf for leaf in diagnosis.leaves(error) if isinstance(leaf, RetryLater)]
+        for leaf in diagnosis.leaves(error):
+            answers = isinstance(leaf, RetryLater) or (named and isinstance(leaf, Poison))
+            rules = [] if answers else [rule] if leaf is error else [rule, self._rule_for(leaf)]
+            pauses += [RetryLater(r.delays[0]) for r in rules if r and r.action is Action.PAUSE]
+        if named:
+            verdict = replace(self.removed(named), signal=Signal.ANSWERED, counted=True)
+        elif pauses and self._is_overdue(self._batch.failing_since):
+            verdict = self._kill(error, "it was still being paused after give_up_after")
+        elif pauses:
+            since = self._batch.failing_since or self._now
+            verdict = Verdict(batches=[replace(self._batch, failing_since=since)])
+        elif rule is None or rule.action is Action.RETRY:
+            verdict = self._failed(error, rule, crashed=False)
         else:
-            if batch.failed or batch.suspect or (batch.failures and not batch.probing):
-                verdict.signal = Signal.RECOVERED
-            stride = batch.stride if self._method is Method.INDIVIDUALLY else 2 * batch.stride
-            batch = replace(batch, failed=0, stride=stride, solo=False)
-        if verdict.handled and verdict.signal is Signal.NOTHING:
-            verdict.signal = Signal.PASSED
-        gap = None if batch.gap is None else batch.gap + count
-        return self._go_on(verdict, replace(batch, gap=gap), self._rest)
-
-    def named(self, dead: dict[int, Death], *, called: bool) -> Verdict:
-        """These members are known to be bad: `Poison` named them, or they do not decode."""
-        items = without(self._batch.items, dead)
-        verdict = Verdict(dead=dead, counted=called, error=_first_error(dead))
-        return self._go_on(verdict, replace(self._batch, failed=0, failures=0), items)
-
-    def overweight(self, keep: Iterable[int]) -> Verdict:
-        """Before the call: only these members fit `max_weight`."""
-        extra = set(self._members).difference(keep)
-        items = without(self._batch.items, extra)
-        batch = Batch(self._lease.id, items, solo=self._batch.solo)
-        return Verdict(counted=False, requeued=sorted(extra), batches=[batch])
-
-    def interrupted(self) -> Verdict:
-        """The call did not happen, through no fault of its items."""
-        return Verdict(counted=False, batches=[self._batch])
+            verdict = replace(self._obey(rule, error), signal=Signal.ANSWERED)
+        if pauses:
+            delay, everywhere = max(p.delay for p in pauses), any(p.all_scopes for p in pauses)
+            verdict = replace(verdict, counted=bool(named), pause=delay, pause_all=everywhere)
+        return replace(verdict, error=error)
 
     def lost(self) -> Verdict:
         """The worker is gone. Any call in its process may be the cause, unless there was one."""
-        self._batch = replace(self._batch, solo=True)
-        if self._lease.hung:
-            return self.raised(self.timeout_error())
-        if self._lease.batch.solo:
-            return self.raised(
-                WorkerCrashed("The worker died or froze with only this call running.")
-            )
-        return Verdict(batches=[self._batch])
+        batch, fate = self._batch, self._lease.fate
+        if fate is Fate.NEVER_BEGAN:
+            return Verdict(counted=False, batches=[batch])
+        if fate is Fate.CRASHED and most_calls(batch, self._policy) != 1:
+            return Verdict(batches=[replace(batch, crashes=batch.crashes + 1)])
+        error: Exception = WorkerCrashed("The worker died or froze with only this call running.")
+        rule = None  # a rule on Exception is about the handler's errors, not about a killed call
+        if fate is Fate.HUNG:
+            rule = self._rule_for(error := self.timeout_error())
+        if rule and rule.action is not Action.RETRY:
+            return self.raised(error)
+        return replace(self._failed(error, rule, crashed=True), error=error)
+
+    def removed(self, dead: Mapping[int, Death]) -> Verdict:
+        """These members are known to be bad, and the others run again at once."""
+        error = next((d.error for d in dead.values() if isinstance(d.error, BaseException)), None)
+        verdict = Verdict(dead=dict(dead), counted=False, error=error)
+        batch = replace(self._batch, failed=0, failures=0)
+        return self._go_on(verdict, batch, without(batch.items, dead))
+
+    def trimmed(self, keep: list[Members], due_at: float = 0) -> Verdict:
+        """The batch is too large. It starts over with these items, and the rest go back in line."""
+        old = self._batch
+        batch = Batch(self._lease.id, keep, due_at, crashes=old.crashes, suspicions=old.suspicions)
+        extra = set().union(*old.items).difference(*keep)
+        return Verdict(counted=False, requeued=sorted(extra), batches=[batch])
 
     def timeout_error(self) -> TimeoutError:
-        return TimeoutError(f"The call ran longer than its timeout of {self._handler.timeout:g} s.")
+        timeout = self._policy.handler.timeout
+        return TimeoutError(f"The call ran longer than its timeout of {timeout:g} s.")
 
-    def raised(self, error: BaseException) -> Verdict:
-        verdict = self._judge_error(error)
-        verdict.error = error
-        return verdict
+    def _rule_for(self, error: BaseException) -> Rule | None:
+        """The first that matches the error, or all the leaves of a group."""
+        leaves = diagnosis.leaves(error)
+        for rule in self._policy.rules:
+            if rule.on.matches(error) or (leaves != [error] and all(map(rule.on.matches, leaves))):
+                return rule
+        return None
 
-    def _judge_error(self, error: BaseException) -> Verdict:
-        if isinstance(error, RetryLater):
-            return self._pause(error, error.delay, error.all_scopes)
-        # A rule on Exception is about the handler's errors. It must not drop a killed call.
-        rules = () if isinstance(error, WorkerCrashed) else self._rules
-        rule = next((rule for rule in rules if rule.on.matches(error)), None)
-        if rule is None or rule.action is Action.RETRY:
-            return self._failed(error, rule.delays if rule else None)
-        if rule.action is Action.PAUSE:
-            return self._pause(error, rule.delays[0], all_scopes=False)
+    def _obey(self, rule: Rule, error: BaseException) -> Verdict:
         if rule.action is Action.DISCARD:
-            verdict = Verdict(discarded=self._members)
-            return self._go_on(verdict, replace(self._batch, failed=0), self._rest)
+            batch = replace(self._batch, failed=0)
+            return self._go_on(Verdict(discarded=self._members), batch, self._rest)
         if rule.action is Action.DEAD_LETTER:
             return self._kill(error, "a dead_letter rule matches its error")
-        if self._lease.count == 1:
+        if self._count == 1:
             return self._kill(error, "it failed alone, and an isolate rule matches its error")
-        return self._narrow()
+        return self._narrow(replace(self._batch, error="", retest=False, due_at=self._now))
 
-    def _pause(self, error: BaseException, delay: float, all_scopes: bool) -> Verdict:
-        if self._is_overdue(self._lease.batch.failing_since):
-            verdict = self._kill(error, "it was still being paused after give_up_after")
-        else:
-            verdict = Verdict(batches=[self._start_giving_up(self._batch)])
-        return replace(verdict, counted=False, pause=delay, pause_all=all_scopes)
-
-    def _failed(self, error: BaseException, delays: Sequence[float] | None) -> Verdict:
+    def _failed(self, error: BaseException, rule: Rule | None, crashed: bool) -> Verdict:
         """An error that nothing explains."""
-        batch, alone = self._batch, self._lease.count == 1
-        bisecting = self._method is Method.BISECT
-        if alone:
-            blame = batch.blame or int(batch.failed == 1)  # its batch-mates have passed
-            batch = replace(batch, blame=blame + 1 if self._lease.proven or not blame else blame)
+        lease, policy, now, batch = self._lease, self._policy, self._now, self._batch
+        asked = diagnosis.retry_after(error, now) if policy.patient and not rule else 0
+        due_at = now + min(asked, MAX_RETRY_AFTER) if asked else 0
+        batch = replace(batch, error=diagnosis.signature(error), by_rule=False, due_at=due_at)
+        item = None
+        if self._count == 1 or self._probe.method is Method.NONE:
+            transient = policy.bisects and not crashed and diagnosis.looks_transient(error)
+            item = suspects.record(lease, batch.error, transient, now)
+            batch = replace(batch, suspicions=batch.suspicions | {lease.items[-1][-1]: item})
         # Under bisect, a batch-mate's failure must not shorten the outage that an item survives.
-        if alone or not bisecting:
-            batch = self._start_giving_up(batch)
-        retries = self._handler.probe.attempts - 1 if delays is None else len(delays)
-        split_off = batch.probing or batch.suspect or self._lease.kind is Kind.SCOUT
-        self._batch = batch
-        if self._is_overdue(self._lease.batch.failing_since) and (alone or not bisecting):
-            verdict = self._kill(error, "it was still failing after give_up_after")
-        elif not split_off and batch.failures < retries:
-            wait = self._backoff(batch.failures) if delays is None else delays[batch.failures]
-            again = replace(batch, failures=batch.failures + 1, due_at=self._now + wait)
-            verdict = Verdict(batches=[again])
-        elif self._method is Method.NONE:
-            verdict = self._kill(error, "its batch used all its attempts, and the probe is none")
-        elif not alone:
-            verdict = self._narrow()
-        elif not bisecting:
-            verdict = self._kill(error, "it failed alone")
-        elif self._give_up:
-            verdict = self._kill(error, "it failed alone in a drain that gives up")
-        elif batch.blame >= failures_to_convict(self._lease.flakiness):
-            reason = f"it was to blame for {batch.blame} failures, and other calls passed between"
-            verdict = self._kill(error, reason)
+        if item or not policy.bisects:
+            batch = replace(batch, failing_since=item.since if item else batch.failing_since or now)
+            if self._is_overdue(batch.failing_since):
+                verdict = self._kill(error, "it was still failing after give_up_after")
+                return replace(verdict, signal=Signal.FAILED)
+        usual = policy.patient and suspects.fails_as_usual(batch, lease)
+        if again := self._again(batch, rule, excusable=not (crashed or usual)):
+            verdict = again
+        elif item:
+            verdict = self._failed_alone(batch, item, error, crashed)
         else:
-            verdict = self._suspect()
-        verdict.signal = Signal.FAILED
-        return verdict
+            if policy.bisects and not (batch.probing or crashed):
+                batch = replace(batch, retest=True, tentative=not (rule or usual))
+            # A probe keeps its place, so that one ends before the next begins.
+            due_at = due_at or (self._batch.due_at if batch.probing else now)
+            verdict = self._narrow(replace(batch, due_at=due_at))
+        signal = Signal.FAILED_AS_USUAL if usual else Signal.FAILED
+        return replace(verdict, signal=signal, counted=True)
 
-    def _narrow(self) -> Verdict:
-        if self._method is Method.INDIVIDUALLY:
-            batch = replace(self._batch, probing=True, stride=1, due_at=self._now)
-        else:
-            batch = replace(self._batch, probing=True, failed=self._lease.count, due_at=self._now)
-        return Verdict(batches=[batch])
+    def _again(self, batch: Batch, rule: Rule | None, excusable: bool) -> Verdict | None:
+        """The same items again, or as many as are known to pass, unless they have had enough."""
+        lease, now, failures = self._lease, self._now, batch.failures
+        oversize = self._policy.bisects and self._count > lease.health.size_limit > 0
+        excused_for = self._patience(batch)
+        if batch.canary and not rule:
+            repeats = excusable and not excused_for and self._random.random() < CANARY_REPEATS
+            return Verdict(batches=[batch]) if repeats and lease.health.run.tries else None
+        if batch.probing or batch.suspect:
+            return None
+        batch = replace(batch, failures=failures + 1, failed=self._count, by_rule=bool(rule))
+        if rule:
+            if failures >= len(rule.delays):
+                return None
+            return Verdict(batches=[replace(batch, due_at=now + rule.delays[failures])])
+        if excusable and excused_for:
+            # Behind a rate limit it keeps its place, whole. It counts only failures that follow
+            # another's pass, and one is enough once it has waited out a long run in vain.
+            run, most = lease.health.run, self._probe.attempts + LIMITED_ATTEMPTS
+            counts = lease.follows_a_pass and not lease.health.canaries
+            outlasted = run.since is not None and now > run.since + excused_for
+            if not ((counts and failures + 1 >= most) or (oversize and outlasted)):
+                failures = max(failures + counts, outlasted * most)
+                due_at = batch.due_at or min(self._batch.due_at or now, now)
+                return Verdict(batches=[replace(batch, failures=failures, due_at=due_at)])
+        if oversize:
+            return self.trimmed(batch.items[: lease.health.size_limit], batch.due_at)
+        if failures + 1 < self._probe.attempts:
+            limit = throttle(lease.health, now) if self._policy.patient else None
+            due_at = max(
+                batch.due_at, now if limit and limit.wait else now + self._backoff(failures)
+            )
+            return Verdict(batches=[replace(batch, due_at=due_at)])
+        return None
+
+    def _patience(self, batch: Batch) -> float:
+        lease, applies = self._lease, self._policy.bisects and self._policy.patient
+        return patience(batch.error, self._now, lease.health, lease.queue_health) if applies else 0
+
+    def _failed_alone(
+        self, batch: Batch, item: Suspicion, error: BaseException, crashed: bool
+    ) -> Verdict:
+        lease, policy, now = self._lease, self._policy, self._now
+        if policy.patient and now < suspects.dead_at(item, lease, policy, now):
+            aside = suspects.set_aside(item, lease, policy, crashed, now, self._random)
+            due_at, soon_at = (max(at, batch.due_at) for at in (aside.due_at, aside.soon_at))
+            verdict = Verdict(
+                requeued=followers(self._rest, self._members, lease.keys),
+                batches=[replace(aside, due_at=due_at, soon_at=soon_at)],
+            )
+            return self._go_on(verdict, self._past_culprit(), self._rest)
+        lasting = f" for {policy.retry_for:g} s" if policy.retry_for and policy.patient else ""
+        reason = f"it failed alone{lasting}"
+        if self._probe.method is Method.NONE:
+            reason = f"its batch used all its attempts{lasting}, and the probe is none"
+        elif policy.bisects and policy.mode.give_up:
+            reason += " in a drain that gives up"
+        elif policy.bisects:
+            reason += ", while other calls passed"
+        return self._kill(error, reason)
+
+    def _narrow(self, batch: Batch) -> Verdict:
+        if self._probe.method is Method.INDIVIDUALLY:
+            return Verdict(batches=[replace(batch, probing=True, failed=0, stride=1)])
+        if batch.probing and self._lease.follows_a_pass:
+            batch = replace(batch, retest=False)
+        if not (batch.probing and 0 < batch.failed < self._count):  # or else a retest told nothing
+            batch = replace(batch, failed=self._count, passed=0)
+        return Verdict(batches=[replace(batch, probing=True)])
 
     def _kill(self, error: BaseException, reason: str) -> Verdict:
         verdict = Verdict(dead=dict.fromkeys(self._members, Death(error, reason)))
-        return self._go_on(verdict, self._past_culprit(), self._rest)
-
-    def _suspect(self) -> Verdict:
-        batch = self._batch
-        assert batch.failing_since is not None
-        suspect = Batch(
-            batch.root,
-            self._lease.items,
-            whole=batch.whole and not self._rest,
-            blame=batch.blame,
-            suspect=True,
-            failing_since=batch.failing_since,
-            solo=batch.solo,
-            due_at=batch.failing_since + self._handler.give_up_after,
-        )
-        behind = followers(self._rest, self._members, self._lease.keys)
-        verdict = Verdict(requeued=behind, batches=[suspect])
         return self._go_on(verdict, self._past_culprit(), self._rest)
 
     def _past_culprit(self) -> Batch:
@@ -236,46 +244,46 @@ class Judge:
         return replace(batch, failed=0, stride=stride, gap=0)
 
     def _outcome(self, dead: Mapping[int, Death], retry: Mapping[int, float | None]) -> Verdict:
-        verdict = Verdict()
-        rows = {row.seq: row for row in self._lease.rows}
+        rows, dead, due = {row.seq: row for row in self._lease.rows}, dict(dead), {}
         backoffs: dict[int, float] = {}  # shared, so that the items come back as one batch
         for item in without(self._lease.items, rows.keys() - retry):
             newest = rows[item[-1]]
             if self._is_overdue(newest.failing_since):
                 death = Death("Outcome.retry", "it was still being retried after give_up_after")
-                verdict.dead.update(dict.fromkeys(item, death))
+                dead.update(dict.fromkeys(item, death))
                 continue
             wait = retry[newest.seq]
             if wait is None:
                 wait = backoffs.setdefault(newest.attempts, self._backoff(newest.attempts))
-                if newest.attempts + 1 < self._handler.probe.attempts:
-                    verdict.backoff_until = max(verdict.backoff_until or 0, self._now + wait)
-            elif newest.attempts >= self._handler.probe.attempts:
+            elif newest.attempts >= self._probe.attempts:
                 wait = max(wait, FIRST_BACKOFF)  # retry(item, 0) must not spin for days
-            verdict.retry.update(dict.fromkeys(item, self._now + wait))
-        verdict.requeued = followers(self._batch.items, verdict.retry, self._lease.keys)
-        waiting = {*verdict.retry, *verdict.requeued}
-        verdict.dead = {s: d for s, d in {**dead, **verdict.dead}.items() if s not in waiting}
-        verdict.handled = [s for s in self._members if s not in waiting and s not in verdict.dead]
-        return verdict
+            due.update(dict.fromkeys(item, self._now + wait))
+        sat_out = [self._now + wait for n, wait in backoffs.items() if n + 1 < self._probe.attempts]
+        requeued = followers(self._batch.items, due, self._lease.keys)
+        waiting = {*due, *requeued}
+        handled = [seq for seq in self._members if seq not in waiting and seq not in dead]
+        return Verdict(
+            Signal.PASSED if handled else Signal.ANSWERED,
+            handled=handled,
+            dead={seq: death for seq, death in dead.items() if seq not in waiting},
+            retry=due,
+            backoff_until=max(sat_out, default=None),
+            requeued=requeued,
+        )
 
     def _go_on(self, verdict: Verdict, batch: Batch, items: list[Members]) -> Verdict:
         """Keep what is left of the batch, to run at once."""
-        if items := without(items, verdict.requeued):
-            rest = replace(batch, items=items, whole=False, blame=0, suspect=False)
-            verdict.batches.append(replace(rest, failing_since=None, due_at=self._now))
-        return verdict
-
-    def _start_giving_up(self, batch: Batch) -> Batch:
-        return replace(batch, failing_since=self._now) if batch.failing_since is None else batch
+        if not (items := without(items, verdict.requeued)):
+            return verdict
+        known = {i[-1]: batch.suspicions[i[-1]] for i in items if i[-1] in batch.suspicions}
+        rest = replace(batch, items=items, whole=False, suspect=False, suspicions=known)
+        rest = replace(rest, failing_since=None, passed=batch.passed if batch.failed else 0)
+        rest = replace(rest, due_at=min(batch.due_at or self._now, self._now))
+        return replace(verdict, batches=[*verdict.batches, rest])
 
     def _is_overdue(self, since: float | None) -> bool:
-        return since is not None and self._now >= since + self._handler.give_up_after
+        return since is not None and self._now >= since + self._policy.handler.give_up_after
 
     def _backoff(self, failures: int) -> float:
         wait = FIRST_BACKOFF * 2.0 ** min(failures, 10) * self._random.uniform(1, 1.25)
-        return min(wait, MAX_BACKOFF)
-
-
-def _first_error(dead: Mapping[int, Death]) -> BaseException | None:
-    return next((d.error for d in dead.values() if isinstance(d.error, BaseException)), None)
+        return min(wait, MAX_WAIT)

@@ -9,8 +9,8 @@ from typing import Any
 import psycopg
 from psycopg.rows import tuple_row
 
+from thresher.core.diagnosis import causes
 from thresher.core.errors import StoreError, ThresherError
-from thresher.stores.causes import causes
 from thresher.stores.postgres.transaction import Execute, PostgresTransaction
 from thresher.stores.protocol import Record
 

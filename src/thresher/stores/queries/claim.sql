@@ -102,12 +102,31 @@ WHERE seq IN SELECTED(
 RETURNING scope, key
 
 -- name: next_batch
-SELECT id, batch, hung FROM thresher_batches
+SELECT id, batch, fate FROM thresher_batches
 WHERE queue = :queue AND scope = :scope AND state = :state ORDER BY due_at LIMIT 1
 
--- name: next_suspect
-SELECT id, batch, hung FROM thresher_batches
-WHERE queue = :queue AND scope = :scope AND state = 'suspect' ORDER BY tick LIMIT 1
+-- name: oldest_suspect
+SELECT id, batch, fate FROM thresher_batches
+WHERE queue = :queue AND scope = :scope AND state = 'suspect' ORDER BY failing_since LIMIT 1
+
+-- name: due_suspects
+SELECT id, batch, awaits IS NULL FROM thresher_batches
+WHERE queue = :queue AND scope = :scope AND state = 'suspect' AND due_at <= :due_by
+ORDER BY due_at LIMIT :limit
+
+-- name: count_suspects
+-- Those with this error, and those that have been woken.
+SELECT count(*) FROM (
+    SELECT 1 FROM thresher_batches
+    WHERE queue = :queue AND awaits = :error AND scope = :scope AND state = 'suspect'
+    UNION ALL
+    SELECT 1 FROM thresher_batches
+    WHERE queue = :queue AND awaits IS NULL AND scope = :scope AND state = 'suspect'
+    LIMIT :limit
+) AS suspects
+
+-- name: expired_rows
+SELECT seq, key, token FROM thresher_messages WHERE seq IN INTS(:seqs) AND expires_at <= NOW()
 
 -- name: due_batches
 SELECT id, members FROM thresher_batches
@@ -115,18 +134,21 @@ WHERE queue = :queue AND scope = :scope AND state = 'waiting' AND due_at <= NOW(
 ORDER BY last_seq DESC LIMIT :limit
 
 -- name: batch
-SELECT id, batch, hung FROM thresher_batches WHERE id = :id
+SELECT id, batch, fate FROM thresher_batches WHERE id = :id
 
 -- name: drop_batch
 DELETE FROM thresher_batches WHERE id = :id RETURNING loose
+
+-- name: drop_batches
+DELETE FROM thresher_batches WHERE id IN TEXTS(:ids)
 
 -- name: drop_suspects
 DELETE FROM thresher_batches
 WHERE queue = :queue AND scope = :scope AND state = 'suspect' AND key IN TEXTS(:keys)
 
 -- name: add_batch
-INSERT INTO thresher_batches
-    (id, queue, scope, state, owner, loose, due_at, tick, key, members, calling, last_seq, batch,
-    keys)
-VALUES (:id, :queue, :scope, :state, :owner, :loose, :due_at, :tick, :key, :members, :calling,
-    :last_seq, :batch, :keys)
+INSERT INTO thresher_batches (id, queue, scope, state, owner, loose, due_at, failure_seq, key,
+    members, calling, last_seq, suspects, failing_since, awaits, soon_at, dead_at, batch, keys)
+VALUES (:id, :queue, :scope, :state, :owner, :loose, :due_at, :failure_seq, :key,
+    :members, :calling, :last_seq, :suspects, :failing_since, :awaits, :soon_at, :dead_at, :batch,
+    :keys)

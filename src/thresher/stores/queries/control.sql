@@ -1,6 +1,11 @@
 -- name: scope_healths
 SELECT scope, health FROM thresher_scopes WHERE queue = :queue
 
+-- name: hurry_suspects
+-- With :all = 0, just those that are known to fail while other calls pass.
+UPDATE thresher_batches SET due_at = 0
+WHERE queue = :queue AND state = 'suspect' AND (:all = 1 OR coalesce(awaits, 'woken') <> '')
+
 -- name: forget_scopes
 DELETE FROM thresher_scopes WHERE queue = :queue
 
@@ -36,7 +41,7 @@ GROUP BY token HAVING count(*) > 1
 UPDATE thresher_messages SET token = NULL WHERE queue = :queue AND token IN TEXTS(:tokens)
 
 -- name: move_batch
-UPDATE thresher_batches SET queue = :new, tick = :tick, batch = :batch WHERE id = :id
+UPDATE thresher_batches SET queue = :new, failure_seq = :failure_seq, batch = :batch WHERE id = :id
 
 -- name: count_queue
 SELECT (SELECT count(*) FROM thresher_messages WHERE queue = :queue),

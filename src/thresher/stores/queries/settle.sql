@@ -27,6 +27,19 @@ UPDATE thresher_messages
 SET state = 'held', wake_at = :wake_at, failing_since = coalesce(failing_since, NOW())
 WHERE seq IN INTS(:seqs)
 
+-- name: wake_suspects
+-- A woken suspect awaits nothing, and may share a call with others. A drain runs those due at 0.
+UPDATE thresher_batches
+SET awaits = NULL, due_at = CASE WHEN soon_at <= NOW() THEN 0 WHEN soon_at < due_at THEN soon_at
+    ELSE due_at END
+WHERE state = 'suspect' AND queue = :queue
+
+-- name: wake_after_pass
+{wake_suspects} AND awaits = '' AND scope = :scope AND failure_seq <= :failure_seq
+
+-- name: wake_after_recovery
+{wake_suspects} AND awaits = :error
+
 -- name: has_blocked
 SELECT 1 FROM thresher_messages WHERE queue = :queue AND scope = :scope AND state = 'blocked'
 ORDER BY key LIMIT 1

@@ -8,10 +8,14 @@ WHERE state = 'running' GROUP BY queue
 UNION ALL
 SELECT queue, 'loose', sum(members), NULL FROM thresher_batches WHERE loose = 1 GROUP BY queue
 UNION ALL
-SELECT queue, 'suspects', count(*), NULL FROM thresher_batches
-WHERE state = 'suspect' GROUP BY queue
-UNION ALL
 SELECT queue, 'dead', count(*), NULL FROM thresher_dead GROUP BY queue
+
+-- name: failed_batches
+-- For each scope that has any: its suspects, since when they fail, and the next try and death.
+SELECT queue, scope, sum(suspects), min(CASE WHEN suspects > 0 THEN failing_since END),
+    min(CASE WHEN state IN ('waiting', 'suspect') THEN due_at END),
+    min(CASE WHEN suspects > 0 THEN dead_at END)
+FROM thresher_batches WHERE loose = 0 GROUP BY queue, scope
 
 -- name: all_healths
 SELECT queue, NULL, health FROM thresher_queues

@@ -18,7 +18,8 @@ s.scope,
 (SELECT health FROM thresher_scopes WHERE queue = :queue AND scope = s.scope),
 (SELECT place FROM thresher_messages
     WHERE queue = :queue AND scope = s.scope AND state = 'ready' ORDER BY place LIMIT 1),
-CASE WHEN EXISTS (SELECT 1 FROM thresher_scopes WHERE queue = :queue AND scope = s.scope) THEN
+CASE WHEN :troubled OR EXISTS (SELECT 1 FROM thresher_scopes WHERE queue = :queue AND scope = s.scope)
+THEN
     (SELECT place FROM thresher_messages
         WHERE queue = :queue AND scope = s.scope AND state = 'ready'
         ORDER BY place DESC LIMIT 1)
@@ -41,15 +42,15 @@ END,
 EXISTS (SELECT 1 FROM thresher_batches WHERE queue = :queue AND scope = s.scope AND state = 'lost'),
 (SELECT due_at FROM thresher_batches
     WHERE queue = :queue AND scope = s.scope AND state = 'waiting' ORDER BY due_at LIMIT 1),
-(SELECT tick FROM thresher_batches
-    WHERE queue = :queue AND scope = s.scope AND state = 'suspect' ORDER BY tick LIMIT 1),
 (SELECT due_at FROM thresher_batches
-    WHERE queue = :queue AND scope = s.scope AND state = 'suspect' ORDER BY due_at LIMIT 1)
+    WHERE queue = :queue AND scope = s.scope AND state = 'suspect' ORDER BY due_at LIMIT 1),
+(SELECT failing_since FROM thresher_batches
+    WHERE queue = :queue AND scope = s.scope AND state = 'suspect' ORDER BY failing_since LIMIT 1)
 
--- name: scopes
--- Hops through the indexes from one scope to the next, so its cost does not depend on the backlog.
+-- name: with_rows
+-- Hops through the index from one scope to the next, so its cost does not depend on the backlog.
 -- Publishers keep no list of scopes: it would be a row that their transactions all wait on.
-WITH RECURSIVE with_rows (scope) AS (
+with_rows (scope) AS (
     SELECT (SELECT scope FROM thresher_messages
         WHERE queue = :queue AND state = 'ready' AND scope >= :first
         ORDER BY scope LIMIT 1)
@@ -58,7 +59,18 @@ WITH RECURSIVE with_rows (scope) AS (
         WHERE queue = :queue AND state = 'ready' AND scope > with_rows.scope
         ORDER BY scope LIMIT 1)
     FROM with_rows WHERE scope IS NOT NULL
-), with_batches (scope) AS (
+)
+
+-- name: newest_scopes
+WITH RECURSIVE {with_rows}
+SELECT scope FROM with_rows WHERE scope IS NOT NULL
+ORDER BY (SELECT place FROM thresher_messages
+    WHERE queue = :queue AND scope = with_rows.scope AND state = 'ready'
+    ORDER BY place DESC LIMIT 1) DESC, scope DESC
+LIMIT :limit
+
+-- name: scopes
+WITH RECURSIVE {with_rows}, with_batches (scope) AS (
     SELECT (SELECT scope FROM thresher_batches WHERE queue = :queue AND scope >= :first
         ORDER BY scope LIMIT 1)
     UNION ALL
@@ -74,6 +86,9 @@ FROM (
     ORDER BY scope LIMIT :limit
 ) AS s
 ORDER BY s.scope
+
+-- name: named_scopes
+SELECT {scope_columns} FROM (SELECT value AS scope FROM EACH(:scopes)) AS s
 
 -- name: scope
 SELECT

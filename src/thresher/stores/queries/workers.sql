@@ -17,7 +17,9 @@ WHERE state = 'running' AND owner IS NOT NULL AND due_at < NOW()
 RETURNING id
 
 -- name: lose_batches
-UPDATE thresher_batches SET state = 'lost', hung = CASE WHEN id IN TEXTS(:hung) THEN 1 ELSE 0 END
+-- The calls in :named have :fate, and the rest have :others.
+UPDATE thresher_batches
+SET state = 'lost', fate = CASE WHEN id IN TEXTS(:named) THEN :fate ELSE :others END
 WHERE state = 'running' AND owner = :owner AND NOT (id IN TEXTS(:keep))
 RETURNING id
 

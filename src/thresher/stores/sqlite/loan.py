@@ -3,8 +3,8 @@
 import sqlite3
 
 from thresher.clock import Clock
+from thresher.core.diagnosis import causes
 from thresher.core.errors import ThresherError
-from thresher.stores.causes import causes
 from thresher.stores.sqlite.transaction import SQLiteTransaction
 
 _STORE_FAULTS = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT}

@@ -1,0 +1,159 @@
+"""Patient, Gentle and Fair, with their numbers. The stream is 20 messages a second."""
+
+import math
+
+import pytest
+
+from tests.support import trouble
+from tests.support.trouble import Trial
+
+
+@pytest.mark.parametrize(
+    ("seconds", "error"), [(60, RuntimeError), (600, KeyError), (6 * 3600, ConnectionError)]
+)
+def test_patient_one_shard_is_down(seconds, error):
+    with Trial(trouble.shard_down(8, seconds), error=error) as trial:
+        trial.stream(20, 120)
+        trial.finish()
+        assert (trial.dead, len(trial.handled_at)) == ([], 2400)
+        assert trial.longest_wait(lambda n: n % 8) <= 30
+        held = [trial.handled_at[n] for n, at in trial.sent_at.items() if at < seconds]
+        assert max(held) <= seconds + max(30, seconds / 5)
+
+
+def test_patient_on_every_store_and_the_suspects_return_together(url):
+    with Trial(trouble.shard_down(4, 100), store=url, size=50) as trial:
+        trial.publish(200)
+        trial.run(99)
+        assert (trial.status.state, trial.status.suspects) == ("degraded", 50)
+        trial.finish(31)
+        assert (trial.status.state, len(trial.handled_at)) == ("ok", 200)
+        assert max(len(call.jobs) for call in trial.calls if call.passed and call.at > 100) > 3
+
+
+def test_patient_a_few_messages_are_early():
+    with Trial(trouble.early(50, 5, lambda n: trial.sent_at[n])) as trial:
+        trial.stream(20, 120)
+        trial.finish()
+        assert (trial.dead, len(trial.handled_at)) == ([], 2400)
+        assert trial.longest_wait() <= 30
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_patient_most_calls_fail_for_a_minute(seed):
+    with Trial(trouble.brownout(0.8, 60, seed), seed=seed) as trial:
+        trial.stream(20, 120)
+        trial.finish()
+        assert (trial.dead, len(trial.handled_at)) == ([], 2400)
+        assert all(trial.handled_at[n] <= max(at, 60) + 30 for n, at in trial.sent_at.items())
+
+
+def test_patient_an_error_that_others_recover_from_kills_nothing_after_retry_for():
+    early = trouble.early(10, 3, lambda n: trial.sent_at[n])
+    with Trial(early, lambda now, jobs: now < 9000 and any(j.n == 1 for j in jobs)) as trial:
+        for _ in range(10):
+            trial.publish(10)
+            trial.run(1000)
+        trial.finish()
+        assert (trial.dead, len(trial.handled_at)) == ([], 100)
+
+
+def test_patient_a_shard_may_come_back_with_another_error():
+    def error():
+        return ConnectionError() if trial.now < 7200 else RuntimeError("starting up")
+
+    with Trial(trouble.shard_down(8, 9000), error=error) as trial:
+        trial.publish(40)
+        trial.finish()
+        assert (trial.dead, len(trial.handled_at)) == ([], 40)
+
+
+@pytest.mark.parametrize("limiter", trouble.RATE_LIMITS)
+@pytest.mark.parametrize("latency", [0.002, 0.03])
+@pytest.mark.parametrize(
+    ("most", "per", "cost"), [(2, 1, "calls"), (60, 60, "calls"), (200, 1, "items")]
+)
+def test_gentle_behind_a_rate_limit(limiter, latency, most, per, cost):
+    limit = limiter(most, per, len) if cost == "items" else limiter(most, per)
+    with Trial(limit, latency=latency) as trial:
+        trial.publish(20_000)
+        trial.finish()
+        fewest = 200
+        least = ((20_000 if cost == "items" else fewest) / most - 1) * per
+        assert (trial.dead, len(trial.handled_at)) == ([], 20_000)
+        assert trial.ended_at <= 2 * least
+        assert len(trial.calls) <= 3 * fewest
+
+
+@pytest.mark.parametrize("latency", [0.001, 0.05])
+def test_gentle_poison_that_shares_the_limits_error_is_still_isolated(latency):
+    bad = range(7, 20_000, 5_000)
+    with Trial(trouble.token_bucket(2, 1), latency=latency) as trial:
+        trial.publish(20_000, bad)
+        trial.finish(but=len(bad))
+        assert len(trial.calls) <= 3 * 200 + 200 * len(bad)
+        trial.run(3 * 3600)
+        assert (trial.dead, len(trial.handled_at)) == (list(bad), 20_000 - len(bad))
+
+
+def test_gentle_a_drain_works_through_a_rate_limit(url):
+    with Trial(trouble.fixed_window(2, 1), size=10, store=url) as trial:
+        trial.publish(300)
+        drained = trial.app.drain()
+        assert (drained.dead, drained.left) == (0, trial.status.retrying)
+        assert drained.handled >= 290
+
+
+@pytest.mark.parametrize(("most", "size"), [(100, 500), (124, 500), (7, 100)])
+def test_gentle_finds_a_size_that_passes_and_later_tries_larger_ones(most, size):
+    limited = trouble.size_limit(most)
+    with Trial(lambda now, jobs: now < 1000 and limited(now, jobs), size=size) as trial:
+        trial.publish(200 * most)
+        trial.run(1000)
+        assert len(trial.handled_at) == 200 * most
+        assert len(trial.calls) <= 2 * 200
+        trial.publish(40 * size)
+        trial.finish()
+        assert max(len(call.jobs) for call in trial.calls if call.passed) == size
+
+
+def test_gentle_a_size_limit_is_shared_through_the_store(url):
+    with Trial(trouble.size_limit(10), size=40, store=url) as trial:
+        trial.publish(1000)
+        assert trial.app.drain().handled == 1000
+        assert len(trial.calls) <= 2 * 100
+
+
+@pytest.mark.parametrize("known", [False, True], ids=["new", "known"])
+def test_fair_thousands_of_failing_tenants_do_not_hold_up_a_healthy_one(known):
+    failing = 3000
+    with Trial(latency=0.02, size=20) as trial:
+        if known:
+            trial.stream(100, 1, tenant="healthy")
+        bad = range(len(trial.sent_at), len(trial.sent_at) + failing)
+        trial.publish(failing, bad, tenant=lambda job: str(job.n))
+        trial.stream(100, 8, tenant="healthy")
+        trial.run(1)
+        assert trial.longest_wait(lambda n: n not in bad) < 1 + 0.25  # and `max_wait`
+        sizes = [len(call.jobs) for call in trial.calls if call.passed]
+        assert sum(size == 20 for size in sizes) >= math.floor(0.9 * len(sizes))
+
+
+def test_fair_a_tenant_that_seldom_sends_is_not_held_up_by_a_stream_of_failing_ones(url):
+    with Trial(max_wait=0, store=url) as trial:
+        for _ in range(4):
+            trial.publish(1, tenant="healthy")
+            for _ in range(40):
+                n = len(trial.sent_at)
+                trial.publish(1, [n], tenant=str(n))
+                trial.run(1)
+        assert trial.longest_wait(lambda n: n % 41 == 0) < 1
+
+
+def test_fair_one_tenants_rate_limit_does_not_slow_another():
+    limit = trouble.token_bucket(1, 3)
+    with Trial(lambda now, jobs: jobs[0].n < 2000 and limit(now, jobs), size=10) as trial:
+        trial.publish(2000, tenant="limited")
+        trial.stream(2, 120, tenant="healthy")
+        trial.run(1)
+        assert trial.longest_wait(lambda n: n >= 2000) < 1
