@@ -5,6 +5,7 @@ BIN := .venv/bin
 
 demo: .venv/base
 	@$(BIN)/python examples/flights/flights.py
+	@$(BIN)/python examples/flights/trouble.py
 
 test: .venv/dev
 	$(BIN)/pytest -n 2

@@ -26,3 +26,10 @@ def test_january_loads_less_exactly_its_cancelled_flights(project):
         everything = f"SELECT origin AS value FROM flights UNION ALL {dead.format('origin')}"
         by_origin = db.execute(f"SELECT value, count(*) FROM ({everything}) GROUP BY value")
         assert dict(by_origin) == {"EWR": 9893, "JFK": 9161, "LGA": 7950}
+
+
+def test_a_rate_limit_and_a_closed_airport_kill_no_flight(project):
+    result = project.run(sys.executable, EXAMPLE.with_name("trouble.py"))
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"2,000 accepted in \d+ s, 0 twice, 0 dead", result.stdout)
+    assert re.search(r"calls: [\d,]+ over the limit, [1-9][\d,]* with a flight", result.stdout)
