@@ -28,6 +28,7 @@ MIN_WAIT = 0.05
 PROBE_PRIORITY = 5  # for this long, a batch that has failed goes before new ones
 DRAIN_PATIENCE = 3  # how long a drain waits for an open breaker
 
+_WELL = Health()
 _TURNS = [Kind.FRESH, Kind.RESUME, Kind.SUSPECT, Kind.CANARY]
 
 
@@ -56,6 +57,14 @@ def plan(scope: Scope, queue: Health, policy: Policy, now: float) -> NextCall | 
     if scope.lost:
         return NextCall(0, Kind.RECOVER)
     mode, paused_until = policy.mode, max(scope.health.paused_until, queue.paused_until)
+    # The usual case comes first, because a survey asks this of thousands of scopes.
+    only_new = scope.resume_at is None and scope.suspect_at is None and scope.oldest is not None
+    if (
+        only_new
+        and scope.health == _WELL
+        and not (queue.run.since or queue.throttle or paused_until)
+    ):
+        return NextCall(ripe_at(scope, policy, now), Kind.FRESH)
     calls = _offers(scope, queue, policy, now)
     for health in (scope.health, queue):
         if _holds_back(health, scope, policy, now) and not _has_spare(health, scope, policy):
