@@ -43,7 +43,7 @@ def test_a_bad_message_is_told_in_a_few_lines(make_app, caplog):
     failed, suspect, summary, death = caplog.messages
     assert "of 500 items failed: ValueError: a bad job" in failed
     assert f"is degraded. Message {ids[7]} is a suspect: ValueError" in suspect
-    assert "will be dead if it still fails in 60 min" in suspect
+    assert "will be dead if it still fails after 60 min" in suspect
     assert ".isolate()" in suspect
     assert "499 handled, 0 dead, 1 suspect" in summary
     assert f"message {ids[7]} is dead, because it failed alone for 3600 s" in death
@@ -79,6 +79,30 @@ def test_a_scope_is_down_after_a_minute_however_few_its_messages(make_app, clock
         status = app.status()["work"]
         assert (status.state, status.dead) == ("down", 0)
         assert status.since.timestamp() == pytest.approx(start, abs=0.1)
+
+
+def test_an_outage_puts_off_the_time_at_which_a_suspect_will_be_dead(make_app, clock):
+    app = make_app(Spy(max_wait=0).handler)
+    app.publish_many(jobs(4, bad=[1]))
+    worker, start = Stepper(app), clock.now()
+    worker.run(1)
+    app.publish_many(jobs(50, bad=range(10, 60), start=10))
+    worker.run(4000)
+    status = app.status()["work"]
+    assert (status.state, status.dead) == ("down", 0)
+    assert status.dead_at.timestamp() == pytest.approx(start + 3 * 86_400, abs=2)
+
+
+def test_a_scope_whose_messages_die_at_once_is_down_and_says_so(make_app, caplog):
+    app = make_app(Spy(max_wait=0, probe=thresher.Probe.individually()).handler)
+    worker = Stepper(app)
+    for n in range(5):
+        app.publish(Job(n, bad=True))
+        worker.run(20)
+    assert app.status()["work"].state == "down"
+    assert "Messages die, as the probe has no retry_for" in caplog.text
+    worker.run(60)
+    assert app.status()["work"].state == "ok"
 
 
 @pytest.mark.parametrize("answer", ["outcome", "poison", "rule", "undecodable"])

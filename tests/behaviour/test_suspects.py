@@ -92,6 +92,32 @@ def test_failed_items_wait_as_long_as_retry_after_asks(
     assert times[1] - times[0] == pytest.approx(wait, abs=1)
 
 
+@pytest.mark.parametrize("count", [1, 5])
+@pytest.mark.parametrize("how", ["resume", "give_up"])
+def test_a_retry_after_can_be_cut_short(make_app, clock, how, count):
+    def act(items):
+        if len(spy.calls) == 1:
+            raise TooMany("3600")
+
+    spy, start = Spy(act, probe=Probe.bisect(attempts=1)), clock.now()
+    app = make_app(spy.handler)
+    app.publish_many(jobs(count))
+    assert app.drain().left == count
+    if how == "resume":
+        pausing.resume(app._store.database, "work")
+    assert app.drain(give_up=how == "give_up").handled == count
+    assert clock.now() < start + 5
+
+
+def test_a_coalesced_key_that_keeps_being_published_bad_still_dies(make_app):
+    app = make_app(Spy(coalesce_by=lambda job: job.key).handler)
+    worker = Stepper(app)
+    for n in range(7):
+        app.publish_many([Job(n, "key", bad=True), Job(100 + n)])
+        worker.run(550)
+    assert dead(app) == list(range(7))
+
+
 def test_retry_after_changes_nothing_for_a_probe_that_does_not_wait(make_app):
     def act(items):
         raise TooMany("120")

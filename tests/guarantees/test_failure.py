@@ -204,12 +204,31 @@ def test_flake_proof_the_handler_keeps_half_its_rate(size, concurrency):
         assert trial.ended_at <= 2 * calls * latency / concurrency
 
 
+def test_flake_proof_the_rate_holds_when_each_batch_has_every_key():
+    with Trial(brownout(0.2), size=20, order_by=lambda job: job.n % 5) as trial:
+        trial.publish(10_000)
+        trial.finish()
+        assert trial.ended_at <= 2 * 500 * trial.latency
+
+
+def test_flake_proof_for_drains_that_are_hours_apart(open_app, clock):
+    spy = Spy(flaky(1), size=1, probe=Probe.bisect(attempts=1))
+    app = open_app("memory://", spy.handler, clock=clock)
+    for start in range(0, 2000, 400):
+        app.publish_many(jobs(400, bad=[7], start=start))
+        app.drain()
+        clock.advance(7200)
+    assert set(dead(app)) <= {7}
+    assert len(spy.handled) > 1900
+
+
 def flaky(seed):
     random = Random(seed)
 
     def act(items):
         if random.random() < 0.2:
             raise RuntimeError
+        refuse_bad(items)
 
     return act
 

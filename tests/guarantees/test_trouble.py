@@ -157,3 +157,50 @@ def test_fair_one_tenants_rate_limit_does_not_slow_another():
         trial.stream(2, 120, tenant="healthy")
         trial.run(1)
         assert trial.longest_wait(lambda n: n >= 2000) < 1
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_fair_a_healthy_tenant_is_found_among_failing_ones_that_keep_sending(trusted):
+    with Trial(max_wait=0) as trial:
+        if trusted:
+            trial.stream(1, 1, tenant="healthy")
+        healthy = []
+        for second in range(150):
+            n = len(trial.sent_at)
+            trial.publish(1, [n], tenant=str(second % 100))
+            if second % 10 == 5:
+                healthy.append(n + 1)
+                trial.publish(1, tenant="healthy")
+            trial.run(1)
+        # An outage may have only 60 calls in its first minute.
+        assert all(
+            trial.handled_at[n] < max(trial.sent_at[n] + 1, 0 if trusted else 70) for n in healthy
+        )
+
+
+def test_fair_several_tenants_behind_limits_of_their_own_do_not_slow_another():
+    limits = [trouble.token_bucket(1, 3) for _ in range(5)]
+    with Trial(
+        lambda now, jobs: jobs[0].n < 5000 and limits[jobs[0].n % 5](now, jobs), size=10
+    ) as trial:
+        trial.publish(5000, tenant=lambda job: str(job.n % 5))
+        trial.stream(1, 120, tenant="healthy")
+        trial.run(1)
+        assert trial.longest_wait(lambda n: n >= 5000) < 1
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_gentle_behind_a_limit_that_sends_retry_after(concurrency):
+    def error():
+        refusal = RuntimeError()
+        refusal.status, refusal.headers = 429, {"Retry-After": str(math.ceil(10 - trial.now % 10))}
+        return refusal
+
+    with Trial(
+        trouble.fixed_window(10, 10), error=error, size=10, concurrency=concurrency
+    ) as trial:
+        trial.publish(1000)
+        trial.finish()
+        assert {len(call.jobs) for call in trial.calls} == {10}
+        assert trial.ended_at <= 2 * 90
+        assert len(trial.calls) <= 2 * 100

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from tests.support.messages import Spy
 from thresher import On, Probe, RetryLater
 from thresher.core.messages import Row
-from thresher.core.policy import health, pacing, probing, suspects
-from thresher.core.policy.pacing import Scope
+from thresher.core.policy import breaker, health, pacing, probing, suspects
 from thresher.core.policy.state import (
     Batch,
     Health,
@@ -19,6 +18,7 @@ from thresher.core.policy.state import (
     Mode,
     Policy,
     Run,
+    Scope,
     Signal,
     Suspicion,
     Throttle,
@@ -148,7 +148,7 @@ def test_an_open_breaker_holds_all_but_a_new_message():
     old = Scope("", OUTAGE, oldest=NOW - 200, newest=NOW - 150)
     assert pacing.plan(old, WELL, policy(), NOW) == (NOW + 10, Kind.CANARY)
     assert pacing.plan(replace(old, newest=NOW), WELL, policy(), NOW).at <= NOW
-    spent = replace(old, newest=NOW, health=replace(OUTAGE, spares=pacing.SPARES))
+    spent = replace(old, newest=NOW, health=replace(OUTAGE, spares=breaker.SPARES_IF_NEW))
     assert pacing.plan(spent, WELL, policy(), NOW).at == NOW + 10
     assert pacing.plan(old, WELL, policy(probe=Probe.individually()), NOW).at <= NOW
 

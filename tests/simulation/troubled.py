@@ -73,7 +73,7 @@ class TroubledWorld:
         assert trial.handled_at.keys() == trial.sent_at.keys() - self.poison
         # The handler's own time for what was held back comes on top.
         work = sum(call.at > ended_at for call in trial.calls) * trial.latency
-        if self.kind in ("calls", "items"):  # each poison may be taken for the limit for a while
+        if self.kind in ("calls", "items", "flapping"):  # poison may pass for a limit for a while
             work += 60 * len(self.poison)
         assert trial.ended_at <= ended_at + max(30, self.seconds / 5) + work, "they came late"
         if self.kind in ("shard", "early", "scopes"):

@@ -160,6 +160,7 @@ class World:
                 status = self.app.status()["work"]
                 only_suspects = status.suspects and not (status.running or status.scheduled)
                 self._pass_time(DAY if only_suspects and self.random.random() < 0.3 else LEASE + 1)
+            self.clock.advance(0.001)
             self.check_ledger()
         raise AssertionError(f"never finished: {self.app.status()}")
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, get_args
 from weakref import WeakSet
 
@@ -68,7 +68,7 @@ DESTINATION = "messaging.destination.name"
 class Metrics(Observer):
     """Attributes come from the code alone, never from a message, so series stay few."""
 
-    def __init__(self, provider: MeterProvider | None, queues: Collection[str]) -> None:
+    def __init__(self, provider: MeterProvider | None, queues: Mapping[str, AnyHandler]) -> None:
         meter = get_meter("thresher", meter_provider=provider)
         self._provider = provider
         self._queues = queues

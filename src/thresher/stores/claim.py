@@ -20,8 +20,7 @@ from thresher.core.messages import Row
 from thresher.core.ordering import without
 from thresher.core.policy import pacing, probing, suspects
 from thresher.core.policy.health import batch_size
-from thresher.core.policy.pacing import Scope
-from thresher.core.policy.state import Batch, Fate, Health, Kind, Lease, Policy
+from thresher.core.policy.state import Batch, Fate, Health, Kind, Lease, Policy, Scope, Suspicion
 from thresher.stores import parking, records
 from thresher.stores.gather import Gatherer, position, rows_of
 from thresher.stores.protocol import Record, Transaction
@@ -30,7 +29,6 @@ from thresher.stores.protocol import Record, Transaction
 MAX_CHORES = 5_000
 # A random canary is drawn from this many of the newest rows.
 CANARY_RANGE = 100_000
-FAR_FUTURE = 1e18
 
 
 class Claimant(NamedTuple):
@@ -222,25 +220,43 @@ class Claimer:
             self._result.again = True
 
     def _lease_new(self, former: Former) -> None:
-        rows, items, now = former.rows, former.items, self._tx.now
+        rows, items, now, suspicions = former.rows, former.items, self._tx.now, {}
         if former.absorbed:
-            self._tx.run("drop_suspects", keys=former.absorbed, **self._where)
+            suspicions = self._replace_suspects(former)
             self._tx.run("set_state", state="ready", seqs=[row.seq for row in rows])  # all loose
             if expired := [row for row in rows if row.has_expired(now)]:
                 self._discard([(row.seq, None, row.token) for row in expired])
                 items = without(items, [row.seq for row in expired])
             rows = sorted((row for row in rows if not row.has_expired(now)), key=position)
         keys = {row.seq: row.key for row in rows if row.key} if self._handler.order_by else {}
-        batch = Batch(records.new_id(), items, count=len(items), canary=self._kind is Kind.CANARY)
+        batch = Batch(
+            records.new_id(),
+            items,
+            count=len(items),
+            suspicions=suspicions,
+            canary=self._kind is Kind.CANARY,
+        )
         self._lease(batch, rows, keys, loose=True)
+
+    def _replace_suspects(self, former: Former) -> dict[int, Suspicion]:
+        """A key's new value takes over its record, or one that is often published would never die.
+
+        If it passes, that is no recovery of the old value's error.
+        """
+        newest = {row.key: row.seq for row in sorted(former.rows, key=position)}
+        dropped = self._tx.run("drop_suspects", keys=former.absorbed, **self._where)
+        return {
+            newest[key]: replace(item, error="")
+            for key, stored in dropped
+            for item in records.read_batch(stored).suspicions.values()
+        }
 
     def _suspects(self) -> None:
         """The suspect that is due first. If it was woken, so may others be, to share its call."""
         tx, policy = self._tx, self._policy
-        due_by = FAR_FUTURE if policy.mode.give_up else tx.now
-        due = tx.run("due_suspects", due_by=due_by, limit=1, **self._where)
+        due = tx.run("due_suspects", limit=1, **self._where)
         if due[0][2] and policy.bisects and policy.patient and self._size > 1:
-            more = tx.run("due_suspects", due_by=due_by, limit=self._size, **self._where)
+            more = tx.run("due_suspects", limit=self._size, **self._where)
             due = [record for record in more if record[2]] or due
         batches = [records.read_batch(stored) for _, stored, _ in due]
         batch = suspects.join(batches, records.new_id(), policy, tx.now)

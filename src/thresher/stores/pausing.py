@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from thresher.core.policy.state import Health
+from thresher.core.policy.state import Health, Mode
 from thresher.stores import records
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.status import FOREVER, QueueStatus
@@ -22,13 +22,26 @@ def resume(database: Database, queue: str) -> None:
         records.save_queue_health(tx, queue, health, _due(health))
         for scope, health in scope_healths(tx, queue).items():
             records.save_scope_health(tx, queue, scope, health, _due(health))
-        tx.run("hurry_suspects", queue=queue, all=1)
+        _hurry(tx, queue)
 
 
-def skip_backoff(database: Database, queue: str) -> None:
-    """Make due the suspects that wait only for `retry_for` to pass."""
-    with database.write(queue) as tx:
-        tx.run("hurry_suspects", queue=queue, all=0)
+def skip_waits(database: Database, queue: str, mode: Mode) -> None:
+    """As a drain begins, make due what its mode does not wait for."""
+    if mode.give_up or mode.skip_retry_for:
+        with database.write(queue) as tx:
+            if mode.give_up:
+                _hurry(tx, queue)
+            else:
+                tx.run("hurry_suspects", queue=queue, all=0)
+
+
+def _hurry(tx: Transaction, queue: str) -> None:
+    """End backoffs and Retry-Afters. A rule's delays stand."""
+    tx.run("hurry_suspects", queue=queue, all=1)
+    waiting = tx.run("waiting_batches", queue=queue)
+    tx.run(
+        "hurry_batches", ids=[id for id, batch in waiting if not records.read_batch(batch).by_rule]
+    )
 
 
 def is_paused(queue: QueueStatus) -> bool:

@@ -5,8 +5,7 @@ from collections.abc import Container, Sequence
 
 import msgspec
 
-from thresher.core.policy.pacing import Scope
-from thresher.core.policy.state import Batch, Health
+from thresher.core.policy.state import Batch, Health, Scope
 from thresher.stores.protocol import Record, Transaction
 
 # A scope with no batch left forgets its failures after this long.

@@ -8,9 +8,11 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from thresher.core.display import counted
+from thresher.core.handlers import AnyHandler
 from thresher.core.keys import decode_scope, describe_scope
-from thresher.core.policy.health import MANY_SCOPES, is_down
+from thresher.core.policy.health import DOWN_AFTER, MANY_SCOPES, is_down
 from thresher.core.policy.state import Health
+from thresher.core.rules import Method
 from thresher.core.times import to_datetime
 from thresher.stores.protocol import Database
 from thresher.stores.records import read_health
@@ -84,7 +86,7 @@ class _Failed(NamedTuple):
 
 def read_status(
     database: Database,
-    handlers: Collection[str],
+    handlers: Mapping[str, AnyHandler],
     feeds: Mapping[str, Collection[str]] | None = None,
 ) -> dict[str, QueueStatus]:
     """`feeds` gives the queues that each source fills, by the source's name."""
@@ -112,7 +114,7 @@ def read_status(
     statuses = {}
     for queue, count in counts.items():
         whole = healths[queue].get(None, Health())
-        scopes = _troubled(queue, healths[queue], failed[queue], now)
+        scopes = _troubled(queue, healths[queue], failed[queue], handlers.get(queue), now)
         state, reason, next_try, since = _explain(scopes)
         if queue not in handlers:
             state, next_try, since = "stranded", None, None
@@ -139,23 +141,32 @@ def read_status(
 
 
 def _troubled(
-    queue: str, healths: dict[str | None, Health], failed: dict[str, _Failed], now: float
+    queue: str,
+    healths: dict[str | None, Health],
+    failed: dict[str, _Failed],
+    handler: AnyHandler | None,
+    now: float,
 ) -> list[ScopeStatus]:
     """The handler itself comes first. Then the worst state, and the longest in it."""
     whole, found = healths.get(None, Health()), []
+    bisects = handler is None or handler.probe.method is Method.BISECT
     for scope in healths.keys() | failed.keys():
         health, batches = (
             healths.get(scope, Health()),
             failed.get(scope) if scope is not None else None,
         )
         suspects, since, due_at, dead_at = batches or _Failed()
-        # A run of failures means nothing once its messages are gone.
-        waits = failed and len(whole.run.scopes) >= MANY_SCOPES if scope is None else batches
+        # A run of failures means nothing once its messages are gone, unless it is killing them.
+        waits = bool(failed if scope is None else batches)
+        waits |= not bisects and now < health.run.latest + DOWN_AFTER
+        waits &= scope is not None or len(whole.run.scopes) >= MANY_SCOPES
         at = max(now, health.next_try, whole.next_try, due_at or 0)
         state: State
         if health.paused_until > now:
             state, at, since = "paused", health.paused_until, None
         elif waits and is_down(health, now):
+            if since and handler and bisects:  # none dies meanwhile
+                dead_at = since + handler.give_up_after
             state, since = "down", health.run.since
         elif suspects:
             state = "degraded"

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Draft
-from thresher.core.policy.pacing import Scope
-from thresher.core.policy.state import Fate, Health, Lease, Policy
+from thresher.core.policy.state import Fate, Health, Lease, Policy, Scope
 from thresher.stores import claim, publish, records, settle
 from thresher.stores.claim import Claim, Claimant
 from thresher.stores.protocol import Contended, Database
@@ -70,7 +69,7 @@ class Store:
         return [records.read_scope(record, trusted) for record in found]
 
     def newest_scopes(self, handler: AnyHandler, limit: int) -> list[str]:
-        """Those whose ready messages arrived last."""
+        """Of those with no failure on record, the ones whose ready messages arrived last."""
         with self.database.look() as tx:
             return [
                 name

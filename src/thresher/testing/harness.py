@@ -192,8 +192,8 @@ class Harness:
         setup.handlers, setup.random = list(self._handlers.values()), self._random
         setup.loop, setup.state = host
         setup.hook = setup.hook and (lambda letter: self._watch_hook(letter, host))
-        for queue in setup.queues if mode.skip_retry_for else ():
-            pausing.skip_backoff(self._database, queue)
+        for queue in setup.queues:
+            pausing.skip_waits(self._database, queue, mode)
         stepper = Stepper(setup, clock, self._after_call)
         try:
             if end is None:

@@ -209,7 +209,8 @@ class Call:
         letters = [through_hook(self._setup, self.handler, row) for row in rows]
         error = None
         if verdict.error is not None:
-            first = leaves(verdict.error)[0]  # a group's own text says nothing
+            # A group's own text says nothing. A Poison in it is what has killed.
+            first = min(leaves(verdict.error), key=lambda leaf: not isinstance(leaf, Poison))
             error = type(first).__name__
             if not self._setup.hook:  # with a hook, only dead letters hold an error's text
                 error = printable(f"{error}: {error_text(first)}".removesuffix(": "))

@@ -5,9 +5,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.policy import pacing
-from thresher.core.policy.pacing import Scope
-from thresher.core.policy.state import Health, Kind, Signal
+from thresher.core.policy import breaker, pacing
+from thresher.core.policy.state import Health, Kind, Scope, Signal
 from thresher.stores.store import SURVEY_PAGE, QueueState
 from thresher.worker.setup import Report, Setup
 
@@ -120,7 +119,7 @@ class Leads:
         self.held_until, due = -math.inf, []
         # Behind the handler's open breaker only one call can begin, and then only on its timer.
         rationed = (
-            self._troubled and self._paged and pacing.is_open(health, setup.policy(self.handler))
+            self._troubled and self._paged and breaker.is_open(health, setup.policy(self.handler))
         )
         if rationed and health.next_try > state.now and not setup.mode.draining:
             self._due_at(started + (health.next_try - state.now))

@@ -9,8 +9,9 @@ from thresher.core.display import TO_DECIDE_AT_ONCE, counted, span, stamp
 from thresher.core.errors import StoreError, printable
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import describe_scope
-from thresher.core.policy.health import MANY_SCOPES, MAX_WAIT, is_down
+from thresher.core.policy.health import MANY_SCOPES, is_down
 from thresher.core.policy.state import Batch, Fate, Health, Kind
+from thresher.core.policy.throttling import MAX_WAIT
 from thresher.core.rules import Method
 from thresher.core.times import to_datetime
 from thresher.worker.call import Call
@@ -97,6 +98,9 @@ class Story(Observer):
         first = lease.batch.whole and not (
             lease.batch.failures or lease.batch.probing or lease.batch.suspicions
         )
+        limit = report.change.scope_before.throttle
+        if limit and any(left.error == limit.error != "" for left in verdict.batches):
+            first = False  # behind a rate limit it would be every other batch
         if first and error and verdict.batches:
             log.warning(
                 "%s: %s of %s failed: %s", where, batch, counted(lease.batch.count, "item"), error
@@ -146,18 +150,19 @@ class Story(Observer):
                 )  # fmt: skip
 
     def _tell_health(self, where: str, before: Health, after: Health, report: Report) -> None:
-        now, since = report.change.at, after.run.since
+        now, since, probe = report.change.at, after.run.since, report.handler.probe
+        patient = probe.method is Method.BISECT or probe.retry_for
+        fate = (
+            "wait, and work resumes by itself" if patient else "die, as the probe has no retry_for"
+        )
         if is_down(before, now) and since is None:
             if self._told_at.get((report.lease.queue, "down"), {}).pop(where, None):
                 log.info("%s: is back.", where)
         elif since and is_down(after, now) and self._is_news(where, "down", report):
             log.error(
-                "%s: is down. Every call has failed since %s: %s. Messages wait, and work resumes "
-                "by itself.",
-                where, stamp(to_datetime(since)), after.error,
+                "%s: is down. Every call has failed since %s: %s. Messages %s.",
+                where, stamp(to_datetime(since)), after.error, fate,
             )  # fmt: skip
-        probe = report.handler.probe
-        patient = probe.method is Method.BISECT or probe.retry_for
         if (
             patient
             and after.throttle
@@ -189,9 +194,12 @@ class Story(Observer):
 
 def _outlook(report: Report, suspect: Batch) -> str:
     """When a new suspect will be dead, which may depend on calls that are yet to come."""
-    probe, latest = report.handler.probe, span(suspect.dead_at - report.change.at)
+    probe, latest = (
+        report.handler.probe,
+        span(round(suspect.dead_at - (suspect.failing_since or 0))),
+    )
     undecided = not suspect.awaits and all(item.retry_from for item in suspect.suspicions.values())
     if probe.method is Method.BISECT and undecided:
         soonest = span(probe.retry_for)
-        return f"if it still fails in {soonest} while other calls pass, or else in {latest}"
-    return f"if it still fails in {latest}"
+        return f"if it still fails after {soonest} while other calls pass, or else after {latest}"
+    return f"if it still fails after {latest}"

@@ -11,6 +11,7 @@ from functools import partial
 
 from thresher.core.errors import StoreError
 from thresher.core.keys import describe_scope
+from thresher.stores import pausing
 from thresher.stores.settle import LeaseLost
 from thresher.worker.call import Call
 from thresher.worker.heartbeat import Heartbeat
@@ -63,6 +64,8 @@ class Worker:
         """Reach the store, so that a wrong set-up fails at once."""
         self._heartbeat.beat()
         self.setup.mode = self.setup.mode._replace(started_at=self._store.now())
+        for queue in self.setup.queues:
+            pausing.skip_waits(self._database, queue, self.setup.mode)
         self._story.stranded(self._store.stranded(self.setup.queues))
 
     def stop(self) -> None:

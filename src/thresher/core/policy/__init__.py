@@ -5,7 +5,7 @@
 2. A suspect is retried with backoff. It is dead once it has failed for `retry_for`, while other
    calls passed, with no error that looked transient. (`suspects`)
 3. When nothing passes, single messages, canaries, tell an outage from a run of bad messages, and a
-   breaker spaces out the calls. (`pacing`)
-4. When items were split off for nothing, the error is taken for a rate limit: batches wait whole.
-   When all of a failed call's parts pass, batches are made smaller. (`health`)
+   breaker spaces out the calls. (`pacing`, `breaker`)
+4. After a false alarm, the error is taken for a rate limit's: batches wait whole. (`throttling`)
+5. When all the parts of a failed call pass, batches are made smaller. (`health`)
 """

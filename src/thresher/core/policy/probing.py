@@ -11,8 +11,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from thresher.core.ordering import first_in_line, followers, without
-from thresher.core.policy.health import batch_size, patience
+from thresher.core.policy.health import batch_size
 from thresher.core.policy.state import Batch, Health, Policy
+from thresher.core.policy.throttling import patience
 
 
 class Split(NamedTuple):

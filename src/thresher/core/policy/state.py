@@ -46,6 +46,8 @@ class Suspicion(Struct, frozen=True, omit_defaults=True):
     error: str  # its signature
     retry_from: float | None = None  # when `retry_for` began to run; None while it looks transient
     singled_out_at: float | None = None  # since when it is known to fail while other calls pass
+    due_at: float | None = None  # its next try
+    unwatched: float = 0  # seconds by which its tries have been late, as when no worker ran
     crashes: int = 0  # times that it was set aside for ending its worker
     size: int = 0
     weight: float = 0
@@ -98,6 +100,7 @@ class Run(Struct, frozen=True, omit_defaults=True):
     """The calls that have failed in a row."""
 
     since: float | None = None
+    latest: float = 0
     failures: int = 0
     alone: int = 0  # those that left a suspect
     scopes: tuple[str, ...] = ()  # the first few that they belong to
@@ -127,6 +130,7 @@ class Health(Struct, frozen=True, omit_defaults=True):
     throttle: Throttle | None = None
     next_try: float = 0  # obeyed while there is a throttle, or the breaker is open
     spares: int = 0  # calls that were let through ahead of it
+    spared_at: float = 0  # the last of them
     canaries: bool = False  # the last call to pass was one, and none has failed since
     largest: tuple[int, float] = (0, 0)  # the most items that have lately passed together, and when
     size_limit: int = 0  # 0 is any number
@@ -134,6 +138,21 @@ class Health(Struct, frozen=True, omit_defaults=True):
     last_kind: Kind = Kind.FRESH
     paused_until: float = 0
     error: str | None = None
+
+
+class Scope(Struct, frozen=True):
+    """What a scope has to offer. A time is None where there is nothing of that kind."""
+
+    name: str
+    health: Health
+    oldest: float | None = None  # when the first ready row took its place
+    newest: float | None = None
+    full: bool = False  # there may be enough ready rows for a whole batch
+    lost: bool = False  # a call's worker is gone
+    resume_at: float | None = None
+    suspect_at: float | None = None  # 0 if one has been woken
+    suspected_since: float | None = None
+    trusted: bool = False  # its calls have lately passed in this worker
 
 
 class Fate(Enum):
@@ -208,5 +227,6 @@ class Verdict(Struct, frozen=True):
     batches: list[Batch] = field(default_factory=list)
     pause: float | None = None
     pause_all: bool = False
+    retry_after: float = 0
     recovered: frozenset[str] = frozenset()  # errors after which these items passed unchanged
     too_large: int = 0  # a call failed, and all its parts have passed: its batch had so many items

@@ -7,12 +7,14 @@ from msgspec.structs import replace
 
 from thresher.core.forming import MAX_BYTES
 from thresher.core.handlers import MAX_MEMBERS
-from thresher.core.policy.health import DOWN_AFTER, MAX_WAIT, is_down
+from thresher.core.policy.health import DOWN_AFTER, is_down
 from thresher.core.policy.state import Batch, Lease, Policy, Suspicion
+from thresher.core.policy.throttling import MAX_WAIT
 
 CRASH_TRIES = 5
 CROWD = 8  # with more suspects than this for one error, each is tried less often
 MAX_STRETCH = 12
+LATE = 600
 
 
 def record(lease: Lease, error: str, transient: bool, now: float) -> Suspicion:
@@ -27,6 +29,8 @@ def record(lease: Lease, error: str, transient: bool, now: float) -> Suspicion:
     return replace(
         item,
         error=error,
+        due_at=None,
+        unwatched=item.unwatched + max(0, now - (item.due_at or now) - LATE),
         retry_from=None if transient else item.retry_from or now,
         size=sum(row.size for row in lease.rows),
         weight=lease.rows[-1].weight or 0,
@@ -91,7 +95,7 @@ def set_aside(
         crashes=lease.batch.crashes if crashed else 0,
         error=item.error,
         failing_since=item.since,
-        suspicions={lease.items[-1][-1]: item},
+        suspicions={lease.items[-1][-1]: replace(item, due_at=min(now + wait, end))},
         suspect=True,
         awaits="" if item.singled_out_at is None else item.error,
         soon_at=now + soon,
@@ -124,4 +128,6 @@ def join(woken: Sequence[Batch], root: str, policy: Policy, now: float) -> Batch
 
 
 def _recovered_at(item: Suspicion, lease: Lease) -> float:
-    return max(health.recovered.get(item.error, 0) for health in (lease.health, lease.queue_health))
+    """When its error last went away. Time in which nothing was tried does not make that older."""
+    at = max(health.recovered.get(item.error, 0) for health in (lease.health, lease.queue_health))
+    return at and at + item.unwatched

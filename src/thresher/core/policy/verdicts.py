@@ -10,9 +10,9 @@ from thresher.core.errors import WorkerCrashed
 from thresher.core.messages import Members
 from thresher.core.ordering import followers, without
 from thresher.core.policy import suspects
-from thresher.core.policy.health import MAX_WAIT, patience, throttle
 from thresher.core.policy.probing import most_calls
 from thresher.core.policy.state import Batch, Death, Fate, Lease, Policy, Signal, Suspicion, Verdict
+from thresher.core.policy.throttling import MAX_WAIT, MEMORY, patience, throttle
 from thresher.core.rules import Action, Method, Poison, RetryLater, Rule
 
 FIRST_BACKOFF = 0.1
@@ -42,7 +42,7 @@ class Judge:
         verdict = Verdict(Signal.PASSED, handled=self._members)
         if batch.suspicions:
             known = filter(None, map(batch.suspicions.get, self._members))
-            verdict = replace(verdict, recovered=frozenset(item.error for item in known))
+            verdict = replace(verdict, recovered=frozenset(item.error for item in known) - {""})
         if count < batch.failed:
             batch = replace(batch, failed=batch.failed - count, passed=batch.passed + count)
             return self._go_on(verdict, batch, self._rest)
@@ -82,7 +82,7 @@ class Judge:
 
     def lost(self) -> Verdict:
         """The worker is gone. Any call in its process may be the cause, unless there was one."""
-        batch, fate = self._batch, self._lease.fate
+        batch, fate = replace(self._batch, due_at=0), self._lease.fate
         if fate is Fate.NEVER_BEGAN:
             return Verdict(counted=False, batches=[batch])
         if fate is Fate.CRASHED and most_calls(batch, self._policy) != 1:
@@ -157,10 +157,12 @@ class Judge:
             if policy.bisects and not (batch.probing or crashed):
                 batch = replace(batch, retest=True, tentative=not (rule or usual))
             # A probe keeps its place, so that one ends before the next begins.
-            due_at = due_at or (self._batch.due_at if batch.probing else now)
+            due_at = due_at or (min(self._batch.due_at, now) if batch.probing else now)
             verdict = self._narrow(replace(batch, due_at=due_at))
         signal = Signal.FAILED_AS_USUAL if usual else Signal.FAILED
-        return replace(verdict, signal=signal, counted=True)
+        if policy.mode.give_up and verdict.dead:
+            signal = Signal.ANSWERED
+        return replace(verdict, signal=signal, counted=True, retry_after=asked)
 
     def _again(self, batch: Batch, rule: Rule | None, excusable: bool) -> Verdict | None:
         """The same items again, or as many as are known to pass, unless they have had enough."""
@@ -177,25 +179,39 @@ class Judge:
             if failures >= len(rule.delays):
                 return None
             return Verdict(batches=[replace(batch, due_at=now + rule.delays[failures])])
-        if excusable and excused_for:
-            # Behind a rate limit it keeps its place, whole. It counts only failures that follow
-            # another's pass, and one is enough once it has waited out a long run in vain.
-            run, most = lease.health.run, self._probe.attempts + LIMITED_ATTEMPTS
-            counts = lease.follows_a_pass and not lease.health.canaries
-            outlasted = run.since is not None and now > run.since + excused_for
-            if not ((counts and failures + 1 >= most) or (oversize and outlasted)):
-                failures = max(failures + counts, outlasted * most)
-                due_at = batch.due_at or min(self._batch.due_at or now, now)
-                return Verdict(batches=[replace(batch, failures=failures, due_at=due_at)])
+        if excusable and excused_for and (excused := self._excused(batch, excused_for, oversize)):
+            return Verdict(batches=[excused])
         if oversize:
             return self.trimmed(batch.items[: lease.health.size_limit], batch.due_at)
-        if failures + 1 < self._probe.attempts:
-            limit = throttle(lease.health, now) if self._policy.patient else None
-            due_at = max(
-                batch.due_at, now if limit and limit.wait else now + self._backoff(failures)
-            )
-            return Verdict(batches=[replace(batch, due_at=due_at)])
-        return None
+        if failures + 1 >= self._probe.attempts:
+            return None
+        due_at = max(batch.due_at, now + self._wait_for_attempt(batch))
+        return Verdict(batches=[replace(batch, due_at=due_at)])
+
+    def _excused(self, batch: Batch, excused_for: float, oversize: bool) -> Batch | None:
+        """Behind a rate limit the batch keeps its place, whole. Only failures that follow another's
+        pass count, and one is enough once it has waited out a long run in vain."""
+        health, now = self._lease.health, self._now
+        most = self._probe.attempts + LIMITED_ATTEMPTS
+        counts = self._lease.follows_a_pass and not health.canaries
+        outlasted = health.run.since is not None and now > health.run.since + excused_for
+        if (counts and batch.failures >= most) or (oversize and outlasted):
+            return None
+        failures = batch.failures if counts else self._batch.failures
+        due_at = batch.due_at or min(self._batch.due_at or now, now)
+        return replace(batch, failures=most if outlasted else failures, due_at=due_at)
+
+    def _wait_for_attempt(self, batch: Batch) -> float:
+        lease, policy, backoff = self._lease, self._policy, self._backoff(self._batch.failures)
+        if not (policy.patient and policy.bisects):
+            return backoff
+        if (limit := throttle(lease.health, self._now)) and limit.wait:
+            return 0  # the throttle's wait is enough
+        # The batch holds up its keys, so a known flake waits about as long as its call took.
+        flaky = lease.health.recovered.get(batch.error, -MEMORY) > self._now - MEMORY
+        if flaky and policy.handler.key_by:
+            return min(backoff, (self._now - lease.began_at) * 2**self._batch.failures)
+        return backoff
 
     def _patience(self, batch: Batch) -> float:
         lease, applies = self._lease, self._policy.bisects and self._policy.patient

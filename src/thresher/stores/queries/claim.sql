@@ -111,7 +111,7 @@ WHERE queue = :queue AND scope = :scope AND state = 'suspect' ORDER BY failing_s
 
 -- name: due_suspects
 SELECT id, batch, awaits IS NULL FROM thresher_batches
-WHERE queue = :queue AND scope = :scope AND state = 'suspect' AND due_at <= :due_by
+WHERE queue = :queue AND scope = :scope AND state = 'suspect' AND due_at <= NOW()
 ORDER BY due_at LIMIT :limit
 
 -- name: count_suspects
@@ -145,6 +145,7 @@ DELETE FROM thresher_batches WHERE id IN TEXTS(:ids)
 -- name: drop_suspects
 DELETE FROM thresher_batches
 WHERE queue = :queue AND scope = :scope AND state = 'suspect' AND key IN TEXTS(:keys)
+RETURNING key, batch
 
 -- name: add_batch
 INSERT INTO thresher_batches (id, queue, scope, state, owner, loose, due_at, failure_seq, key,

@@ -6,6 +6,12 @@ SELECT scope, health FROM thresher_scopes WHERE queue = :queue
 UPDATE thresher_batches SET due_at = 0
 WHERE queue = :queue AND state = 'suspect' AND (:all = 1 OR coalesce(awaits, 'woken') <> '')
 
+-- name: waiting_batches
+SELECT id, batch FROM thresher_batches WHERE queue = :queue AND state = 'waiting' AND due_at > NOW()
+
+-- name: hurry_batches
+UPDATE thresher_batches SET due_at = NOW() WHERE id IN TEXTS(:ids)
+
 -- name: forget_scopes
 DELETE FROM thresher_scopes WHERE queue = :queue
 

@@ -64,6 +64,7 @@ with_rows (scope) AS (
 -- name: newest_scopes
 WITH RECURSIVE {with_rows}
 SELECT scope FROM with_rows WHERE scope IS NOT NULL
+    AND (SELECT 1 FROM thresher_scopes WHERE queue = :queue AND scope = with_rows.scope) IS NULL
 ORDER BY (SELECT place FROM thresher_messages
     WHERE queue = :queue AND scope = with_rows.scope AND state = 'ready'
     ORDER BY place DESC LIMIT 1) DESC, scope DESC

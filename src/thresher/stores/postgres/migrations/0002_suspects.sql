@@ -10,7 +10,8 @@ ALTER TABLE thresher_batches
     ADD soon_at double precision,
     ADD dead_at double precision;
 
--- Each suspect is tried at once, alone, and that gives it a record of the new kind.
+-- Each suspect is tried at once, and that gives it a record of the new kind. Until then it awaits
+-- a text that is no error's signature, so nothing wakes it to share a call.
 UPDATE thresher_batches
 SET suspects = 1, awaits = 'its next try', dead_at = due_at, due_at = 0,
     failing_since = CAST(CAST(batch AS json) ->> 'failing_since' AS double precision)

@@ -34,7 +34,8 @@ SELECT id, queue, scope, state, owner, loose, hung, due_at, 0, key, members, cal
 FROM thresher_old_batches;
 DROP TABLE thresher_old_batches;
 
--- Each suspect is tried at once, alone, and that gives it a record of the new kind.
+-- Each suspect is tried at once, and that gives it a record of the new kind. Until then it awaits
+-- a text that is no error's signature, so nothing wakes it to share a call.
 UPDATE thresher_batches
 SET suspects = 1, awaits = 'its next try', dead_at = due_at, due_at = 0,
     failing_since = json_extract(batch, '$.failing_since')
