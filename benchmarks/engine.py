@@ -18,7 +18,7 @@ from benchmarks.workload import (
     events,
     peak_megabytes,
 )
-from thresher.worker.setup import Observer, Report
+from thresher.worker.observer import Observer
 
 HOT_KEYS = 40
 HOUR = 3600
@@ -36,7 +36,7 @@ class Settled(Observer):
 
     at = 0.0
 
-    def settled(self, report: Report) -> None:
+    def settled(self, reports: object) -> None:
         self.at = time.monotonic()
 
 

@@ -6,8 +6,8 @@ from thresher.core.errors import ConfigError, MessageError, StoreError, Thresher
 from thresher.core.handlers import Handler, batch, handler
 from thresher.core.messages import DeadLetter, Envelope, Item
 from thresher.core.rules import On, Poison, Probe, RetryLater, Rule
-from thresher.stores.sources import SourceStatus
-from thresher.stores.status import QueueStatus
+from thresher.stores.admin.status import QueueStatus
+from thresher.stores.sources.intake import SourceStatus
 from thresher.worker.totals import Drained
 
 __all__ = [

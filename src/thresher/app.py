@@ -29,13 +29,14 @@ from thresher.core.times import Duration, seconds
 from thresher.dead_letters import DeadLetters
 from thresher.integrations.connections import publish_in, publish_in_async
 from thresher.stores import URL_FORMS, check_url, open_store
-from thresher.stores.committer import Committer
-from thresher.stores.publish import spooled
-from thresher.stores.status import QueueStatus, read_status
+from thresher.stores.admin.status import QueueStatus, read_status
+from thresher.stores.queue.committer import Committer
+from thresher.stores.queue.publish import spooled
 from thresher.stores.store import Store
+from thresher.worker.context import Middleware, WorkerContext
 from thresher.worker.history import History
-from thresher.worker.session import Session, working
-from thresher.worker.setup import Middleware, Observer, Setup
+from thresher.worker.observer import Observer
+from thresher.worker.session import Session, run_loop, working
 from thresher.worker.totals import Drained
 
 Lifespan = Callable[["App"], AbstractAsyncContextManager[Any]]
@@ -104,7 +105,7 @@ class App:
             if connection is not None:
                 publish_in(store.database, connection, [drafts])
             else:
-                store.database.refuse_inside_loan()
+                store.database.refuse_inside_handler_transaction()
                 committer.publish(drafts)
         return message_id
 
@@ -188,7 +189,7 @@ class App:
         else:  # as in a notebook
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(self.drain, give_up).result()
-        return asyncio.run(self.drain_async(give_up))
+        return run_loop(self.drain_async(give_up))
 
     async def drain_async(self, give_up: bool = False) -> Drained:
         """As `drain`. Async handlers run on the caller's loop."""
@@ -271,8 +272,8 @@ class App:
             else:
                 publish_in(store.database, connection, ready)
 
-    def _setup(self, mode: Mode, observers: Sequence[Observer] = ()) -> Setup:
-        return Setup(
+    def _setup(self, mode: Mode, observers: Sequence[Observer] = ()) -> WorkerContext:
+        return WorkerContext(
             store=self._store,
             handlers=list(self.handlers.values()),
             router=self._router,
@@ -286,7 +287,7 @@ class App:
         )
 
     def _working(
-        self, setup: Setup, on_open: Callable[[], None] | None = None
+        self, setup: WorkerContext, on_open: Callable[[], None] | None = None
     ) -> AbstractAsyncContextManager[Session]:
         lifespan = self._lifespan(self) if self._lifespan else nullcontext()
         if not isinstance(lifespan, AbstractAsyncContextManager):

@@ -12,7 +12,7 @@ from thresher.core.letters import to_letter
 from thresher.core.messages import DeadLetter, DeadRow, Draft
 from thresher.core.routing import locate
 from thresher.core.times import to_timestamp
-from thresher.stores import dead
+from thresher.stores.admin import dead
 from thresher.stores.protocol import Database
 
 Progress = Callable[[int], object]

@@ -1,6 +1,7 @@
 """`retry_for`, `Retry-After`, exception groups, crashes, and calls that never began."""
 
 import asyncio
+from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -11,8 +12,9 @@ from tests.support.messages import Job, Spy, dead, jobs, refuse_bad
 from tests.support.stepper import Stepper
 from thresher import Drained, On, Poison, Probe, RetryLater
 from thresher.core.policy.state import Kind
-from thresher.stores import pausing
-from thresher.stores.store import Store
+from thresher.stores.admin import pausing
+from thresher.stores.queue import leases
+from thresher.stores.queue.exchange import exchange
 
 
 class TooMany(Exception):
@@ -199,22 +201,27 @@ def test_a_rule_of_40_delays_makes_41_whole_calls(make_app, given_to):
 
 @pytest.mark.parametrize("times", [2, 5])
 def test_crash_proof_a_call_that_never_began_is_never_counted(make_app, monkeypatch, times):
-    claim, unheard = Store.claim, []
+    unheard = []
 
+    @contextmanager
     def lose_the_reply(*arguments):
-        result = claim(*arguments)
-        if result.lease and result.lease.kind is not Kind.RECOVER and len(unheard) < times:
-            unheard.append(result)
-            raise thresher.StoreError("the connection broke during the commit")
-        return result
+        with exchange(*arguments) as opened:
+            yield opened
+        with app._store.database.read() as tx:
+            leased = [lease for lease in leases.of_queue(tx, "work") if lease.fate is None]
+        # Each loss is followed by the lease that judges it, and then by the call's own.
+        if leased and len(unheard) < 2 * times - 1:
+            unheard.append(leased)
+            if len(unheard) % 2:
+                raise thresher.StoreError("the connection broke during the commit")
 
-    monkeypatch.setattr(Store, "claim", lose_the_reply)
+    monkeypatch.setattr("thresher.worker.dispatcher.exchange", lose_the_reply)
     monkeypatch.setattr("thresher.worker.worker.STORE_RETRY", 0)
     spy = Spy(size=500, probe=Probe.none(attempts=1))
     app = make_app(spy.handler)
     app.publish_many(jobs(500))
     assert app.drain() == Drained(handled=500)
-    assert (len(unheard), [context.attempt for context in spy.contexts]) == (times, [1])
+    assert (len(unheard[::2]), [context.attempt for context in spy.contexts]) == (times, [1])
 
 
 def run_with_crashes(app, clock, seconds, hangs=False):
@@ -228,13 +235,13 @@ def run_with_crashes(app, clock, seconds, hangs=False):
             for call in set(calls) - set(real):
                 worker.finish(call)
             crashes.append((clock.now(), len(real)))
-            app._store.retire(worker.setup.id, hung=deadly if hangs else ())
+            leases.retire(app._store.database, worker.context.id, hung=deadly if hangs else ())
             worker = Stepper(app)
             continue
         for call in calls:
             worker.finish(call)
         if not calls:
-            clock.advance(min(worker.scheduler.next_at, end) - clock.now() + 1e-6)
+            clock.advance(min(worker.dispatcher.next_at, end) - clock.now() + 1e-6)
     return crashes
 
 

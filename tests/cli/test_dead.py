@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.orders import HOSTILE, Desk, Order
 from thresher.core.messages import Draft
-from thresher.stores import browse
+from thresher.stores.admin import browse
 
 
 @pytest.fixture

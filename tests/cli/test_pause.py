@@ -1,7 +1,8 @@
 import thresher
 from tests.support.orders import Desk, Order, lease
 from thresher.core.policy.state import Signal, Verdict
-from thresher.stores.settle import Settlement
+from thresher.core.settlement import Settlement
+from thresher.stores.queue.exchange import settle_alone
 
 
 def test_a_pause_holds_one_handler_until_it_is_resumed(shop, cli, clock):
@@ -27,7 +28,8 @@ def test_a_call_that_was_running_does_not_end_the_pause(shop, cli):
     cli("pause shop:app ship")
 
     passed = Verdict(Signal.PASSED, handled=[row.seq for row in running.rows])
-    app._store.settle(app.handlers["ship"], running, Settlement(passed))
+    with app._store.database.write() as tx:
+        settle_alone(tx, app.handlers["ship"], Settlement(running, passed))
 
     assert app.status()["ship"].state == "paused"
 

@@ -8,7 +8,7 @@ import pytest
 import thresher
 from tests.support.orders import Desk, Order
 from thresher.cli import publish
-from thresher.stores import publish as storing
+from thresher.stores.queue import publish as storing
 
 CLEAN = b'{"number": 1}\n{"number": 2, "note": "\xc3\xa9\xe2\x80\xa8"}\n'
 

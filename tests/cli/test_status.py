@@ -6,6 +6,7 @@ import signal
 import thresher
 from tests.support.orders import HOSTILE, Desk, Order, Unread, report_source
 from tests.support.processes import THRESHER, eventually
+from thresher.stores.queue.leases import renew
 
 
 def row(result, name):
@@ -19,7 +20,7 @@ def test_the_table_has_counts_age_and_workers(shop, cli, clock):
     app.publish_many(map(Order, range(1_200)))
     app.publish(Order(0), delay=3_600)
     clock.advance(300)
-    app._store.renew("w1", ["ship"], 30)
+    renew(app._store.database, "w1", ["ship"], 30)
 
     result = cli("status shop:app")
 
@@ -61,7 +62,7 @@ def test_a_suspect_is_explained_and_passes_the_check(shop, cli):
     desk.bad = {1: KeyError("sku")}
     app.publish_many(map(Order, range(3)))
     app.drain()
-    app._store.renew("w1", ["ship"], 30)
+    renew(app._store.database, "w1", ["ship"], 30)
 
     shown = " ".join(cli("status shop:app --check").stdout.split())
 
@@ -80,7 +81,7 @@ def test_the_check_wants_a_worker_only_for_messages_that_are_due(shop, cli, cloc
     app.publish(Order(3))
     assert "no live worker" in cli("status shop:app --check", code=1).stderr
 
-    app._store.renew("w1", ["ship"], 30)
+    renew(app._store.database, "w1", ["ship"], 30)
     cli("status shop:app --check")
 
     clock.advance(31)

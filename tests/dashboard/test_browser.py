@@ -14,7 +14,7 @@ from starlette.routing import Mount
 from tests.support.orders import HOSTILE, Desk, Order
 from tests.support.web import serving
 from thresher.dashboard import create_app, jobs, views
-from thresher.stores import dead
+from thresher.stores.admin import dead
 
 FLAGS = [
     "--disable-gpu",

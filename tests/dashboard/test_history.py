@@ -5,10 +5,10 @@ import pytest
 import thresher
 from tests.support.orders import Desk, Order, lease
 from thresher.dashboard.charts import BOTTOM, TOP, charts
-from thresher.stores import history, pausing
-from thresher.stores.history import Tally
+from thresher.stores.admin import history, pausing
+from thresher.stores.admin.history import Tally
 from thresher.worker.history import History
-from thresher.worker.setup import Observer
+from thresher.worker.observer import Observer
 
 
 class SettledOnly(Observer):

@@ -8,6 +8,7 @@ import thresher
 from tests.support.messages import Job, jobs
 from tests.support.stepper import Stepper
 from thresher.stores.postgres import database as postgres
+from thresher.stores.postgres.pipeline import Pipeline
 
 HOUR = 3600
 SHAPES = ["ready", "keyed", "blocked", "delayed", "paused"]
@@ -84,18 +85,27 @@ def test_bounded_every_hot_statement_keeps_to_its_index_on_postgres(
         if statistics == "analysed full":
             connection.execute(f"ANALYZE {table}")
 
-    execute, explained = postgres._execute, []
+    send, explained = Pipeline.send, []
 
-    def explain_first(cursor, text, parameters):
+    def explain_first(pipeline, text, parameters):
         query = text.rpartition("CURSOR FOR ")[2]
         if table in query:
             limited = {**parameters, "limit": 20} if query != text else parameters
-            with cursor.connection.transaction(force_rollback=True):
-                [([found],)] = execute(cursor, f"EXPLAIN (ANALYZE, FORMAT JSON) {query}", limited)
+            send(pipeline, "SAVEPOINT explaining", None)
+            [([found],)] = send(pipeline, f"EXPLAIN (ANALYZE, FORMAT JSON) {query}", limited)()
+            send(pipeline, "ROLLBACK TO explaining", None)
             explained.extend((query, scan) for scan in scans(found["Plan"]))
+        return send(pipeline, text, parameters)
+
+    def explain_scan_first(cursor, text, parameters):
+        if table in text:
+            [([found],)] = execute(cursor, f"EXPLAIN (ANALYZE, FORMAT JSON) {text}", parameters)
+            explained.extend((text, scan) for scan in scans(found["Plan"]))
         return execute(cursor, text, parameters)
 
-    monkeypatch.setattr(postgres, "_execute", explain_first)
+    execute = postgres._execute
+    monkeypatch.setattr(Pipeline, "send", explain_first)
+    monkeypatch.setattr(postgres, "_execute", explain_scan_first)
     run_batches(app)
     assert len(explained) > 50
     for query, scan in explained:

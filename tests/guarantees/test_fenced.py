@@ -1,13 +1,11 @@
 import asyncio
 import threading
 
-import pytest
-
 import thresher
 from tests.support.messages import Job, Spy, jobs
 from tests.support.processes import eventually
 from tests.support.stepper import Stepper
-from thresher.stores.settle import LeaseLost
+from thresher.stores.queue import leases
 
 
 def test_fenced_the_loser_of_a_lease_can_settle_nothing(make_app, clock):
@@ -24,12 +22,11 @@ def test_fenced_the_loser_of_a_lease_can_settle_nothing(make_app, clock):
     loser, winner = Stepper(app), Stepper(app)
     stale = loser.claim()
     clock.advance(31)
-    winner.heartbeat.beat()
+    leases.reap(app._store.database)
     winner.finish(winner.claim())  # judges the lost call
     running = winner.claim()
     before = app.status()
-    with pytest.raises(LeaseLost):
-        loser.finish(stale)
+    assert loser.finish(stale) is None
     assert app.status() == before
     winner.finish(running)
     status = app.status()["work"]
@@ -42,7 +39,7 @@ def test_fenced_a_lease_that_ran_out_holds_until_another_worker_takes_it(make_ap
     slow = Stepper(app)
     call = slow.claim()
     clock.advance(31)
-    Stepper(app).heartbeat.beat()
+    assert leases.reap(app._store.database)
     assert slow.finish(call).settlement.verdict.handled
 
 

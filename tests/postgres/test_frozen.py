@@ -23,16 +23,17 @@ WORKER = """
             freeze_after = None
             signal.raise_signal(signal.SIGSTOP)
 
-    def run(self, name, /, run=PostgresTransaction.run, **parameters):
-        rows = run(self, name, **parameters)
+    def send(self, name, /, send=PostgresTransaction.send, **parameters):
+        rows = send(self, name, **parameters)
+        rows()
         if name != "renew_worker" or opened:
             reached(name)
         return rows
 
-    def settings(self, timeout, settings=Postgres._settings):
-        return settings(self, 3600)  # so that the server's own timeout is not what ends it
+    def settings(self, timeout, settings=Postgres._settings, **others):
+        return settings(self, 3600, **others)  # so that the server's own timeout does not end it
 
-    opened, PostgresTransaction.run, Postgres._settings = False, run, settings
+    opened, PostgresTransaction.send, Postgres._settings = False, send, settings
 
     @dataclasses.dataclass
     class Note:
@@ -58,11 +59,11 @@ WORKER = """
 @pytest.mark.parametrize(
     ("point", "forgotten"),
     [
-        ("add_batch", False),  # with the queue's lock
+        ("add_leases", False),  # with the queue's lock
         ("purge_scopes", False),  # the same, on another thread
         ("handler", False),  # with the lock on the counter's row
         ("handler", True),  # the same, and already given up for dead once
-        ("delete_rows", False),  # with both
+        ("remove", False),  # with both
         ("renew_worker", False),  # with the lock on its own row
     ],
 )

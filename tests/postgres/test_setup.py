@@ -194,7 +194,7 @@ def test_every_grant_is_needed(restricted, open_app, right):
 
 def test_the_manual_lists_the_grants():
     printed = migrate("postgresql:///db", "--print", "--grant", "app").stdout
-    grants = printed[printed.index("GRANT") :]
+    grants = printed[printed.index("GRANT USAGE") :]
     assert f"```sql\n{grants}```" in (Path(__file__).parents[2] / "docs/deployment.md").read_text()
 
 

@@ -116,7 +116,7 @@ def test_the_heartbeat_outlives_a_wait_for_the_queues_lock(postgres_url, open_ap
         running.wait(60)
         with open_app(postgres_url, file)._store.database.write("file"):
             locked.set()
-            eventually(lambda: len(own.run(postgres_url, waiters)) >= database.LOCK_WAITERS)
+            eventually(lambda: own.run(postgres_url, waiters))
             for _ in range(3):
                 last = own.run(postgres_url, beat)
                 eventually(lambda last=last: own.run(postgres_url, beat) > last, timeout=20)

@@ -10,7 +10,7 @@ from tests.simulation import troubles
 from tests.support.stepper import Stepper
 from thresher.clock import VirtualClock
 from thresher.core.policy.state import Kind
-from thresher.stores.settle import LeaseLost
+from thresher.stores.queue import leases
 
 DAY = 86_400
 LEASE = 30
@@ -58,7 +58,7 @@ class World:
         self.deploy()
         self.workers = [self._new_worker() for _ in range(random.randint(1, 3))]
         self.frozen = set()
-        self.executed = set()
+        self.running = defaultdict(list)  # by worker, the calls that it has started
         self.messages = {}
         self.position = {}  # in its key's order
         self.expires_at = {}
@@ -113,7 +113,7 @@ class World:
         )
 
     def work(self):
-        """One store operation of one worker, or one call."""
+        """One step of a worker's dispatcher, or the start or end of one call."""
         if awake := [worker for worker in self.workers if worker not in self.frozen]:
             self._step(self.random.choice(awake))
         self.clock.advance(0.01)
@@ -128,7 +128,7 @@ class World:
         worker = worker or self.random.choice(self.workers)
         self.workers[self.workers.index(worker)] = self._new_worker()
         if self.random.random() < 0.5:  # it had a supervisor
-            self.app._store.retire(worker.setup.id)
+            leases.retire(self.app._store.database, worker.context.id)
 
     def deploy(self):
         """Workers that start from now on have other options. The old ones go on beside them."""
@@ -179,15 +179,12 @@ class World:
     def check_lease(self, call):
         ours = [self.messages[int(row.id)] for row in call.lease.rows]
         assert len({message.lane[:2] for message in ours}) == 1, "a call mixes scopes"
-        if call.lease.kind is not Kind.RECOVER:
-            assert all(self.expires_at[m.n] > self.clock.now() for m in ours), "it has expired"
-        self.check_ledger()
         connection = self.app._store.database._open_reader()
-        valid = {lease for (lease,) in connection.execute("SELECT id FROM thresher_batches")}
+        valid = {lease for (lease,) in connection.execute("SELECT id FROM thresher_leases")}
         theirs = [
             self.messages[int(row.id)]
             for worker in self.workers
-            for other in worker.scheduler.running.values()
+            for other in worker.dispatcher.calls()
             if other is not call and other.lease.id in valid
             for row in other.lease.rows
         ]
@@ -201,14 +198,24 @@ class World:
         assert min(status.waiting, status.running, status.retrying) >= 0
         assert status.pending == len(self.messages) - len(self.fates)
 
-    def check_settlement(self, report):
+    def check_start(self, call):
+        ours = [self.messages[int(row.id)] for row in call.lease.rows]
+        # One with a slot starts at once, unless its worker has frozen.
+        at = self.clock.now() if call.lease.start_by else call.lease.began_at
+        if call.lease.kind is not Kind.RECOVER:
+            assert all(self.expires_at[m.n] > at for m in ours), "it has expired"
+
+    def note_fates(self, report):
         verdict = report.settlement.verdict
         by_seq = {row.seq: self.messages[int(row.id)] for row in report.lease.rows}
         for fate, seqs in (("handled", verdict.handled), ("dead", verdict.dead)):
             for seq in seqs:
                 assert by_seq[seq].n not in self.fates, "settled twice"
                 self.fates[by_seq[seq].n] = fate
-        self.check_ledger()
+
+    def check_settlement(self, report):
+        verdict = report.settlement.verdict
+        by_seq = {row.seq: self.messages[int(row.id)] for row in report.lease.rows}
         for message in (by_seq[seq] for seq in verdict.handled if by_seq[seq].key is not None):
             place, key = self.position[message.n], message.lane
             self.newest_handled[key] = max(place, self.newest_handled[key])
@@ -286,51 +293,55 @@ class World:
         return work
 
     def _new_worker(self):
-        worker = Stepper(self.app, self.random.random())
+        worker = Stepper(self.app, self.random.random(), leases_ahead=self.random.random() < 0.7)
         worker.heartbeat.beat()
         return worker
 
     def _step(self, worker):
         """Says whether there was anything to do."""
-        calls = list(worker.scheduler.running.values())
-        if (not calls or self.random.random() < 0.4) and (call := worker.claim()):
-            self.check_lease(call)
-            return True
-        if not calls:
-            return False
-        call = self.random.choice(calls)
-        if call not in self.executed:
-            self.executed.add(call)
-            by_seq = {row.seq: self.messages[int(row.id)] for row in call.lease.rows}
-            deadly = any(
-                by_seq[seq].fault == "kills"
-                for item in call.lease.items
-                for seq in self._seen(item)
-            )
-            if deadly and call.lease.kind is not Kind.RECOVER:
-                self.crash(worker)
-            else:
-                call.execute()
-            return True
-        try:
-            following = worker.scheduler.relay(call) if self.random.random() < 0.5 else None
-            self.check_settlement(call.commit() if following else worker.commit(call))
-        except LeaseLost:
-            if call.lease.id in worker.scheduler.running:
-                worker.scheduler.finish(call, None)
+        calls, running = worker.dispatcher.queues["work"], self.running[worker]
+        choices = [self._exchange]
+        choices += (
+            [self._start] * 2 * bool(calls.waiting and len(running) < calls.handler.concurrency)
+        )
+        choices += [self._end] * 2 * bool(running)
+        self.random.choice(choices)(worker)
+        return bool(calls.leased) or worker.dispatcher.next_at <= self.clock.now()
+
+    def _exchange(self, worker):
+        before = set(worker.dispatcher.calls())
+        reports = worker.dispatcher.step()
+        for report in reports:
+            self.note_fates(report)
+        self.check_ledger()
+        for report in reports:
+            self.check_settlement(report)
+        for call in worker.dispatcher.calls():
+            if call not in before:
+                self.check_lease(call)
+
+    def _start(self, worker):
+        if call := worker.take():
+            self.check_start(call)
+            self.running[worker].append(call)
+
+    def _end(self, worker):
+        call = self.running[worker].pop(self.random.randrange(len(self.running[worker])))
+        by_seq = {row.seq: self.messages[int(row.id)] for row in call.lease.rows}
+        seen = (by_seq[seq] for item in call.lease.items for seq in self._seen(item))
+        if call.lease.kind is not Kind.RECOVER and any(m.fault == "kills" for m in seen):
+            self.crash(worker)
         else:
-            if following:
-                self.check_lease(following)
-        return True
+            worker.end(call)
 
     def _pass_time(self, seconds):
         """Workers that are awake renew their leases at the end, and then reap the others'."""
         self.clock.advance(seconds)
         awake = [worker for worker in self.workers if worker not in self.frozen]
         for worker in awake:
-            self.app._store.renew(worker.setup.id, worker.setup.queues, LEASE)
+            leases.renew(self.app._store.database, worker.context.id, ["work"], LEASE)
         if awake:
-            self.app._store.reap()
+            leases.reap(self.app._store.database)
 
 
 def _merge(members):

@@ -6,8 +6,10 @@ from random import Random
 import thresher
 from thresher.core.policy.state import Mode
 from thresher.core.sources import Source
-from thresher.stores import sources
-from thresher.stores.claim import Claimant
+from thresher.stores.queue.claim import Claimant, Room
+from thresher.stores.queue.exchange import exchange
+from thresher.stores.queue.leases import renew
+from thresher.stores.sources import intake as sources
 
 HOSTILE = "<script>alert(1)</script> [bold]x[/nope] :smile: \x1b[2J\x9b31m\u202e\r{{7*7}}"
 
@@ -59,7 +61,7 @@ class Desk:
 
 def report_source(app, state, error=None):
     """Tell the store how the source `orders` is doing, as a live worker would."""
-    app._store.renew("reader", list(app.handlers), 30)
+    renew(app._store.database, "reader", list(app.handlers), 30)
     sources.report(app._store.database, "orders", "reader", state, error, alone=False)
 
 
@@ -74,4 +76,6 @@ class Unread(Source):
 def lease(app, name="ship"):
     """Begin a call, as a worker that then goes silent."""
     policy = app._setup(Mode(draining=True)).policy(app.handlers[name])
-    return app._store.claim(policy, "", Claimant("silent", 30, Random(0))).lease
+    with exchange(app._store.database, policy, Claimant("silent", 30, Random(0)), []) as opened:
+        [claim] = opened.claim({"": True}, Room(1))
+    return next(iter(claim.leases), None)

@@ -15,6 +15,7 @@ from tests.support.messages import Job, Spy, by_key
 from tests.support.postgres import schema_of, with_new_schema, without_schema
 from tests.support.processes import eventually
 from tests.support.stepper import Stepper
+from thresher.stores.queue import leases
 
 RELEASE = Path(__file__).with_name("thresher-0.1.0.zip")
 
@@ -115,7 +116,7 @@ def test_messages_in_every_state_open_whole_and_drain_in_order(
     app.publish(Job(-1), id="settled")
     app.publish(Job(-1), id="ready-600", tenant="ready")
     clock.advance(60)
-    app._store.reap()
+    leases.reap(app._store.database)
     worker = Stepper(app)
     worker.run(60)
     assert not {200, 300, 700} & set(spy.handled)

@@ -1,12 +1,12 @@
 """One worker process of `thresher run`."""
 
-import asyncio
 import faulthandler
 import logging
 import os
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -16,8 +16,8 @@ from thresher.app import App
 from thresher.cli.loading import describe, load_app
 from thresher.cli.logs import log_to
 from thresher.core.policy.state import Mode
-from thresher.worker.session import Session
-from thresher.worker.setup import Observer, Report
+from thresher.worker.observer import Observer, Report
+from thresher.worker.session import Session, run_loop
 from thresher.worker.supervisor import PULSE_INTERVAL, Failure, Pulse, Ready
 from thresher.worker.threads import start_thread
 
@@ -43,7 +43,7 @@ def main(options: Options, worker_id: str, pipe: Connection) -> None:
         log_to(
             _Forward(child) if options.forward_logs else logging.StreamHandler(), options.log_level
         )
-        asyncio.run(child.work(app, worker_id))
+        run_loop(child.work(app, worker_id))
     except Exception as error:
         child.send(Failure(describe(error)))
         sys.exit(1)
@@ -62,18 +62,18 @@ class _Child(Observer):
 
     async def work(self, app: App, worker_id: str) -> None:
         draining = self._options.mode.draining
-        setup = app._setup(self._options.mode, [self] if draining else [])
-        setup.id, self._lease = worker_id, setup.lease
-        store = setup.store
+        context = app._setup(self._options.mode, [self] if draining else [])
+        context.id, self._lease = worker_id, context.lease
+        store = context.store
 
         def announce() -> None:
-            pending = store.count_pending(setup.queues) if draining else 0
+            pending = store.count_pending(context.queues) if draining else 0
             self.send(
-                Ready(app._open().url, store.database.name, setup.queues, setup.lease, pending)
+                Ready(app._open().url, store.database.name, context.queues, context.lease, pending)
             )
 
         # Before the first claim, whose call may end the process.
-        async with app._working(setup, announce) as session:
+        async with app._working(context, announce) as session:
             self._session = session
             if self._signalled:
                 session.stop()
@@ -92,7 +92,7 @@ class _Child(Observer):
         elif not self._lease:  # still importing, with nothing to finish
             os._exit(0)
 
-    def settled(self, report: Report) -> None:
+    def settled(self, reports: Sequence[Report]) -> None:
         self._pulse()
 
     def keep_in_touch(self) -> None:

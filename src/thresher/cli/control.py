@@ -8,8 +8,8 @@ from thresher.cli.loading import app_argument
 from thresher.cli.output import progress_bar, report
 from thresher.core.display import counted
 from thresher.core.errors import ConfigError
-from thresher.stores import move as moving
-from thresher.stores import pausing
+from thresher.stores.admin import move as moving
+from thresher.stores.admin import pausing
 
 
 @click.command(cls=AppCommand)

@@ -18,10 +18,10 @@ from thresher.core.codec import decode_headers
 from thresher.core.display import body_text, counted, lines, span, stamp
 from thresher.core.times import to_datetime
 from thresher.dead_letters import _checked
-from thresher.stores import browse
-from thresher.stores import dead as letters
-from thresher.stores.browse import Group, Stored
-from thresher.stores.dead import Filters
+from thresher.stores.admin import browse
+from thresher.stores.admin import dead as letters
+from thresher.stores.admin.browse import Group, Stored
+from thresher.stores.admin.dead import Filters
 
 _TIME = "A UTC time such as 2026-03-01T09:30, or an age such as 2h."
 

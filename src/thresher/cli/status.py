@@ -19,9 +19,9 @@ from thresher.cli.output import cell, console, table, to_json
 from thresher.core.display import TO_DECIDE_AT_ONCE, counted, due, span, stamp
 from thresher.core.errors import StoreError, printable
 from thresher.core.times import to_datetime
-from thresher.stores.pausing import is_unattended
-from thresher.stores.sources import SourceStatus
-from thresher.stores.status import QueueStatus, ScopeStatus
+from thresher.stores.admin.pausing import is_unattended
+from thresher.stores.admin.status import QueueStatus, ScopeStatus
+from thresher.stores.sources.intake import SourceStatus
 
 WATCH_INTERVAL = 1.0
 SCOPES_SHOWN = 5

@@ -98,6 +98,6 @@ def _read(value: Any, path: str) -> Any:
     try:
         for name in path.split("."):
             value = value[name] if isinstance(value, dict) else getattr(value, name)
-    except Exception:
+    except BaseException:
         return None
     return value

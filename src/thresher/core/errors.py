@@ -34,7 +34,7 @@ def error_text(error: BaseException) -> str:
     """`str(error)`, in a form that every store accepts."""
     try:
         text = str(error)
-    except Exception:
+    except BaseException:  # even a SystemExit
         text = f"<unprintable {type(error).__name__}>"
     return storable(text, MAX_ERROR_TEXT)
 

@@ -1,136 +1,174 @@
-"""Which waiting rows make the next batch."""
+"""Which waiting rows make the next batches."""
 
+import math
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from thresher.core.handlers import MAX_MEMBERS, AnyHandler
-from thresher.core.messages import Members, Row
+from thresher.core.messages import Hold, Members, Position, Row, position
 
 MAX_BYTES = 64 * 2**20
 
-_expiry = attrgetter("expires_at")
+_expiry, _hold, _size = attrgetter("expires_at"), attrgetter("hold"), attrgetter("size")
 
 
-class Hold(NamedTuple):
-    """What stands before a key's ready rows."""
-
-    taken: bool  # it has rows in another batch, or rows that wait to retry
-    first_blocked: tuple[float, int] | None  # the position of its oldest parked row
-    suspect: list[Row] | None  # the rows of an idle suspect that a newer value may replace
+class NewBatch(Struct, gc=False):
+    rows: list[Row]
+    items: list[Members]
+    absorbed: tuple[str, ...] = ()  # keys whose suspect has joined
 
 
-class Former:
-    """Takes rows in queue order until the batch is full.
+class BatchBuilder:
+    """Takes a scope's rows in queue order, until it has closed `most` batches.
 
-    A batch is a prefix of the rows that may run, so no row overtakes an older one of its key.
+    Each batch is a prefix of the rows that may run, so no row overtakes an older one of its key.
+    The batches may run at once, so no key is in two. Keyed rows from `until` on are left alone.
     """
 
-    def __init__(self, handler: AnyHandler, size: int, now: float) -> None:
-        self.rows: list[Row] = []
-        self.items: list[list[int]] = []
-        self.blocked: list[int] = []
+    def __init__(
+        self, handler: AnyHandler, size: int, most: int, now: float, until: Position | None = None
+    ) -> None:
+        self.closed: list[NewBatch] = []  # no further row can join these
+        self.open = NewBatch([], [])
+        self.blocked: list[int] = []  # rows that must wait for their key
         self.expired: list[Row] = []
-        self.absorbed: list[str] = []  # keys whose suspect has joined
-        self.closed = False  # no further row can join
-        self.exhausted = False  # no further row is ready
+        self.expires_at = math.inf  # of the first row to expire in any batch
+        self.bytes = 0
+        self.stopped = False  # it takes no further row
+        self.exhausted = False  # no further row can run now
+        self._keyed = handler.key_by is not None
         self._coalesce = handler.coalesce_by is not None
-        self.wanted = size + self._coalesce  # one more row shows whether it closes
         self._max_weight = handler.max_weight
         self._size = size
+        self._most = most
         self._now = now
-        self._bytes = 0
-        self._weight = 0.0
-        self._untaken: set[str | None] = set()
-        self._item_of: dict[str | None, list[int]] = {}
+        self._until = until
+        self._closed_keys: set[str | None] = set()
+        self._unheld_keys: set[str | None] = set()
+        self._open_bytes = 0
+        self._open_weight = 0.0
+        self._item_of: dict[str | None, Members] = {}
         self._weight_of: dict[str | None, float] = {}
 
     @property
-    def full(self) -> bool:
-        heavy = self._max_weight is not None and self._weight >= self._max_weight
-        return self.closed or heavy or len(self.items) >= self._size
+    def open_is_full(self) -> bool:
+        heavy = self._max_weight is not None and self._open_weight >= self._max_weight
+        return heavy or len(self.open.items) >= self._size
 
     @property
-    def passed(self) -> int:
+    def passed_over(self) -> int:
         return len(self.blocked) + len(self.expired)
 
     @property
-    def stranded(self) -> set[str | None]:
-        """Keys whose oldest row is parked behind nothing. A newer row held it back, and then
+    def orphaned_keys(self) -> set[str | None]:
+        """Keys whose oldest row is blocked behind nothing. A newer row held it back, and then
         became ready again without being settled."""
-        return self._untaken and self._untaken - {row.key for row in self.rows}
+        taken = (row.key for batch in (*self.closed, self.open) for row in batch.rows)
+        return self._unheld_keys and self._unheld_keys.difference(taken)
 
-    def add(self, rows: list[Row], holds: Mapping[str | None, Hold]) -> None:
-        if not (holds or self._coalesce or self._max_weight) and self._add_all(rows):
+    def add(self, rows: list[Row], suspects: Mapping[str | None, list[Row]]) -> None:
+        """`suspects` are the rows of idle suspects that a newer value of their key may replace."""
+        if self._slice(rows):
             return
-        items, taken, item_of = self.items, self.rows, self._item_of
         for row in rows:
             if row.expires_at and row.has_expired(self._now):
                 self.expired.append(row)
-                continue
-            older = None
-            if holds and (hold := holds.get(row.key)):
-                if self._is_held_back(row, hold):
-                    self.blocked.append(row.seq)
-                    if not hold.taken:
-                        self._untaken.add(row.key)
-                    continue
-                older = hold.suspect
-            item = item_of.get(row.key) if item_of else None
-            self._bytes += row.size
-            if taken and (
-                (item is None and len(items) >= self._size)
-                or len(taken) >= MAX_MEMBERS
-                or self._bytes > MAX_BYTES
-            ):
-                self.closed = True
+            elif self._until and row.key is not None and position(row) >= self._until:
+                self.exhausted = True
                 return
-            if self._max_weight is not None and not self._add_weight(row, self._max_weight):
-                self.closed = True
-                return
-            if item is not None:
-                item.append(row.seq)
             else:
-                item = self._absorb(row, older) if older else [row.seq]
-                items.append(item)
-                if self._coalesce and row.key is not None:
-                    item_of[row.key] = item
-            taken.append(row)
-        # A coalesced batch of `size` items still has room for newer values of its keys.
-        self.closed = not self._coalesce and len(items) >= self._size
+                while not (self.stopped or self._place(row, suspects)):
+                    self._close()
+                # A coalesced batch of `size` items still has room for newer values of its keys.
+                if len(self.open.items) >= self._size and not self._coalesce:
+                    self._close()
+                if self.stopped:
+                    return
 
-    def _add_all(self, rows: list[Row]) -> bool:
-        """The usual case, at a third of the cost: every row fits, and is an item."""
-        size = self._bytes + _bytes(rows)
-        room = self._size - len(self.items)
-        if len(rows) > room or size > MAX_BYTES or any(map(_expiry, rows)):
+    def _slice(self, rows: list[Row]) -> bool:
+        """The usual case, at a fraction of the cost: each row is an item, and may run."""
+        if self._coalesce or self._max_weight or self._until or self.bytes:
             return False
-        self.rows += rows
-        self.items += [[row.seq] for row in rows]
-        self._bytes, self.closed = size, len(rows) == room
+        size, rows = self._size, rows[: self._size * self._most]
+        if self._keyed and (self._most > 1 or any(map(_hold, rows))):
+            return False
+        if (total := sum(map(_size, rows))) > MAX_BYTES or any(map(_expiry, rows)):
+            return False
+        items = [[row.seq] for row in rows]
+        whole = len(rows) - len(rows) % size
+        self.closed = [
+            NewBatch(rows[at : at + size], items[at : at + size]) for at in range(0, whole, size)
+        ]
+        self.open = NewBatch(rows[whole:], items[whole:])
+        self.bytes, self._open_bytes = total, sum(map(_size, self.open.rows))
+        self.stopped = len(self.closed) == self._most
         return True
 
-    def _is_held_back(self, row: Row, hold: Hold) -> bool:
-        if hold.first_blocked is not None and hold.first_blocked < (row.place, row.seq):
-            return True
-        if hold.suspect is None or row.key in self._item_of:
-            return hold.taken and hold.suspect is None
-        # Without this, a key whose every value fails would grow one item without bound.
-        return 2 * len(hold.suspect) > MAX_MEMBERS or 2 * _bytes(hold.suspect) > MAX_BYTES
+    def _place(self, row: Row, suspects: Mapping[str | None, list[Row]]) -> bool:
+        """Put the row in the open batch, or pass it over. Says False if the batch has no room."""
+        batch, key, older = self.open, row.key, None
+        if row.hold or key in self._closed_keys:
+            older = suspects.get(key)
+            if self._must_wait(row, older):
+                self.blocked.append(row.seq)
+                if row.hold == Hold.BEHIND:
+                    self._unheld_keys.add(key)
+                return True
+        item = self._item_of.get(key)
+        if batch.rows and (
+            (item is None and len(batch.items) >= self._size)
+            or len(batch.rows) >= MAX_MEMBERS
+            or self._open_bytes + row.size > MAX_BYTES
+        ):
+            return False
+        if self._max_weight is not None and not self._add_weight(row, self._max_weight):
+            return False
+        if item is not None:
+            item.append(row.seq)
+        else:
+            item = self._absorb(row, older) if older else [row.seq]
+            batch.items.append(item)
+            if self._coalesce and key is not None:
+                self._item_of[key] = item
+        batch.rows.append(row)
+        self._open_bytes += row.size
+        self.bytes += row.size
+        if row.expires_at:
+            self.expires_at = min(self.expires_at, row.expires_at)
+        return True
 
-    def _absorb(self, row: Row, older: list[Row]) -> list[int]:
+    def _close(self) -> None:
+        if self._keyed:
+            self._closed_keys.update([row.key for row in self.open.rows if row.key is not None])
+        self.closed.append(self.open)
+        self.open, self._open_bytes, self._open_weight = NewBatch([], []), 0, 0.0
+        self._item_of, self._weight_of = {}, {}
+        self.stopped = len(self.closed) >= self._most or self.bytes > MAX_BYTES
+
+    def _must_wait(self, row: Row, suspect: list[Row] | None) -> bool:
+        if row.hold & Hold.BEHIND or suspect is None or row.key in self._closed_keys:
+            return True
+        if row.key in self._item_of:
+            return False
+        # Without this, a key whose every value fails would grow one item without bound.
+        return 2 * len(suspect) > MAX_MEMBERS or 2 * sum(map(_size, suspect)) > MAX_BYTES
+
+    def _absorb(self, row: Row, older: list[Row]) -> Members:
         assert row.key is not None
-        self.absorbed.append(row.key)
-        self.rows += older
-        self._bytes += _bytes(older)
+        self.open.absorbed += (row.key,)
+        self.open.rows += older
+        self._open_bytes += sum(map(_size, older))
+        self.expires_at = min([self.expires_at, *filter(None, map(_expiry, older))])
         return [member.seq for member in (*older, row)]
 
     def _add_weight(self, row: Row, max_weight: float) -> bool:
         replaces = row.key in self._item_of
-        weight = self._weight + (row.weight or 0) - (self._weight_of[row.key] if replaces else 0)
-        if weight > max_weight and len(self.items) > replaces:
+        weight = self._open_weight + (row.weight or 0) - self._weight_of.get(row.key, 0) * replaces
+        if weight > max_weight and len(self.open.items) > replaces:
             return False
-        self._weight = weight
+        self._open_weight = weight
         self._weight_of[row.key] = row.weight or 0
         return True
 
@@ -145,7 +183,3 @@ def still_fits(items: list[Members], keys: Mapping[int, str], handler: AnyHandle
     merged = ({keys.get(seq) for seq in item} for item in items if len(item) > 1)
     coalesced = all(handler.coalesce_by and len(own) == 1 and None not in own for own in merged)
     return coalesced and len(items) <= handler.size
-
-
-def _bytes(rows: list[Row]) -> int:
-    return sum([row.size for row in rows])

@@ -79,6 +79,8 @@ class Handler(Generic[P, R]):
         self._codecs = {cls.__name__: codec_for(cls) for cls in self.classes}
         if len(self._codecs) < len(self.classes):
             raise ConfigError(f"{self.name} takes two classes of the same name. Rename one.")
+        # By a row's `kind`. `decode` also knows what to do with a renamed class.
+        self.decoders = {self.kind_of(cls): codec_for(cls).decode for cls in self.classes}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -90,7 +92,7 @@ class Handler(Generic[P, R]):
         """What a row records of its class. A star marks the only class that its handler took."""
         return cls.__name__ if len(self.classes) > 1 else f"*{cls.__name__}"
 
-    def decoder(self, kind: str) -> Callable[[bytes], Any]:
+    def _decoder(self, kind: str) -> Callable[[bytes], Any]:
         name = kind.removeprefix("*")
         if name in self._codecs:
             return self._codecs[name].decode
@@ -99,7 +101,7 @@ class Handler(Generic[P, R]):
         raise DecodeError(f"{self.name} does not take a {name}. Add the class to its annotation.")
 
     def decode(self, kind: str, body: bytes) -> Any:
-        decode = self.decoder(kind)
+        decode = self._decoder(kind)
         try:
             return decode(body)
         except Exception as error:

@@ -26,7 +26,7 @@ MAX_KEPT_HEADER = 500  # of each header, when together they are over the limit
 
 class Taken(NamedTuple):
     drafts: list[Draft]
-    # Each with the token that drops a repeat of it. The caller fills in their times.
+    # Each with the dedupe key that drops a repeat of it. The caller fills in their times.
     letters: list[tuple[str | None, DeadRow]]
 
 
@@ -49,11 +49,11 @@ class Intake:
         source, routes, add = self.source, self._routes, taken.drafts.append
         fresh = secrets.token_hex(12)
         for number, record in enumerate(records):
-            body, message_id, token = record.body, record.id, None
+            body, message_id, dedupe_key = record.body, record.id, None
             if not message_id:
                 message_id = f"{fresh}-{number}"
             elif record.position is None:
-                token = self._prefix + identity(record)
+                dedupe_key = self._prefix + identity(record)
             if len(message_id) > MAX_PLAIN_ID or not message_id.isprintable():
                 message_id = printable(message_id)
             tenant, scope, headers = None, "", None
@@ -71,12 +71,12 @@ class Intake:
                     codec.check_limits(body)
             except (Exception, SystemExit) as error:
                 for name in self.handlers:
-                    draft = Draft(name, scope, message_id, "", body, token=token)
+                    draft = Draft(name, scope, message_id, "", body, dedupe_key=dedupe_key)
                     self._reject(taken, record, draft, tenant if scope else None, error)
                 continue
             for handler, kind in targets:
                 draft = Draft(
-                    handler.name, scope, message_id, kind, body, None, None, headers, token
+                    handler.name, scope, message_id, kind, body, None, None, headers, dedupe_key
                 )
                 if handler.key_by or handler.group_by or handler.weigh:
                     try:
@@ -102,7 +102,7 @@ class Intake:
             _kept_headers(record.headers or {}, self.source.tenant_header), *describe(error),
             f"it could not be taken in from {self.source.name}", 0, 0, 0, 0, record.body,
         )  # fmt: skip
-        taken.letters.append((draft.token and f"{draft.token} {draft.queue}", row))
+        taken.letters.append((draft.dedupe_key and f"{draft.dedupe_key} {draft.queue}", row))
 
 
 def identity(record: Record) -> str:
@@ -145,7 +145,7 @@ def take_again(row: DeadRow, handler: AnyHandler, intakes: Iterable[Intake]) -> 
     # A record of a union may turn out to be for other handlers, whose own letters stand for it.
     draft = next((draft for draft in drafts if draft.queue == handler.name), None)
     if draft:
-        draft.token, draft.headers, draft.sent_at = None, row.headers, row.sent_at
+        draft.dedupe_key, draft.headers, draft.sent_at = None, row.headers, row.sent_at
     return draft
 
 

@@ -80,12 +80,16 @@ def apply_hook(
             body=body,
         )
     except BaseException as error:
-        # The message must not be lost, but text that the hook meant to scrub can be.
-        return replace(row, error="", traceback=""), error
+        return without_text(row), error
     if body != row.body or stored.tenant != row.tenant:
         # The key and the group were taken from the message, so they go with it.
         stored = replace(stored, redacted=1, key=None, scope=encode_scope(stored.tenant, None))
     return stored, None
+
+
+def without_text(row: DeadRow) -> DeadRow:
+    """If the hook fails, the message must not be lost, but text that it meant to scrub can be."""
+    return replace(row, error="", traceback="")
 
 
 def _message(row: DeadRow, handler: AnyHandler | None) -> Any:

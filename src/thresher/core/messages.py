@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -11,6 +12,17 @@ T = TypeVar("T")
 
 # The failure policy knows an item by the `seq`s of its members.
 Members = list[int]
+# A row's place in its queue: its `sort_time` and `seq`.
+Position = tuple[float, int]
+position = attrgetter("sort_time", "seq")
+
+
+class Hold:
+    """What stands before a ready row of a key. `Row.hold` is the sum of those that apply."""
+
+    TAKEN = 1  # the key has rows in another batch, or rows that wait to retry
+    BEHIND = 2  # an older row of the key is blocked
+    SUSPECT = 4  # what has taken the key is a suspect that a newer value may replace
 
 
 class Draft(Struct, gc=False, omit_defaults=True):
@@ -24,29 +36,32 @@ class Draft(Struct, gc=False, omit_defaults=True):
     key: str | None = None
     weight: float | None = None
     headers: str | None = None
-    token: str | None = None  # stands for the class, tenant and id, if repeats are to be dropped
+    dedupe_key: str | None = (
+        None  # stands for the class, tenant and id, if repeats are to be dropped
+    )
     delay: float | None = None
     expires_in: float | None = None
     sent_at: float | None = None  # set by a replay; otherwise the store's clock gives it
 
 
 class Row(Struct, gc=False):
-    """A stored message. `seq` names it in the store, and `(place, seq)` is its queue order."""
+    """A stored message. `seq` names it in the store."""
 
     seq: int
-    place: float
+    sort_time: float
     id: str
     kind: str
     key: str | None
     weight: float | None
     headers: str | None
-    token: str | None
+    dedupe_key: str | None
     sent_at: float
     expires_at: float | None
     attempts: int  # calls that have ended
     failing_since: float | None
     size: int
     body: bytes
+    hold: int = 0
 
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at <= now

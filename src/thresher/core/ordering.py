@@ -1,8 +1,31 @@
-"""Taking items out of a batch without letting a key's later messages overtake them."""
+"""Keeping a key's messages in order, as items leave a batch or a batcher regroups them."""
 
 from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
 
-from thresher.core.messages import Members
+from thresher.core.handlers import AnyHandler
+from thresher.core.messages import Members, Row
+
+_NO_KEYS: Mapping[int, str] = MappingProxyType({})
+
+
+def ordered_keys(handler: AnyHandler, rows: list[Row]) -> Mapping[int, str]:
+    """By `seq`, the keys whose rows must run in order. A coalesced key's rows are one item."""
+    return {row.seq: row.key for row in rows if row.key} if handler.order_by else _NO_KEYS
+
+
+def keeps_key_order(items: Iterable[Members], rows: list[Row], keys: Mapping[int, str]) -> bool:
+    """Whether running a batcher's items one after another would honour `order_by`."""
+    if not keys:
+        return True
+    position = {row.seq: number for number, row in enumerate(rows)}
+    latest: dict[str, int] = {}
+    for item in items:
+        for seq in sorted(keys.keys() & item, key=position.__getitem__):
+            if latest.get(keys[seq], -1) > position[seq]:
+                return False
+            latest[keys[seq]] = position[seq]
+    return True
 
 
 def followers(items: list[Members], waiting: Iterable[int], keys: Mapping[int, str]) -> list[int]:

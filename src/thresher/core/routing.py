@@ -93,14 +93,14 @@ class Router:
                     encoded = _encode_headers(headers(message), added)
             given = None if id is None else id(message) if callable(id) else id
             if given is None:
-                message_id, token = f"{prefix}-{number}", None
+                message_id, dedupe_key = f"{prefix}-{number}", None
             else:
                 message_id = _check_text(given, "id", MAX_ID)
-                token = _token_prefix(codec.name, owner) + message_id
+                dedupe_key = _dedupe_prefix(codec.name, owner) + message_id
             for handler, kind in targets:
                 draft = Draft(
-                    handler.name, scope, message_id, kind, body, None, None, encoded, token, wait,
-                    life,
+                    handler.name, scope, message_id, kind, body, None, None, encoded, dedupe_key,
+                    wait, life,
                 )  # fmt: skip
                 if handler.key_by or handler.group_by or handler.weigh:
                     locate(draft, handler, message, owner)
@@ -170,7 +170,7 @@ def _cached_scope(tenant: str) -> str:
 
 
 @lru_cache(4096)
-def _token_prefix(class_name: str, tenant: str | None) -> str:
+def _dedupe_prefix(class_name: str, tenant: str | None) -> str:
     # The id itself follows undigested: ids that arrive in order then fill the index in order.
     named = class_name + encode_scope(tenant, None)
     return hashlib.blake2b(named.encode(), digest_size=10).hexdigest()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from thresher.stores.history import SLOT, Tally, slot_at
+from thresher.stores.admin.history import SLOT, Tally, slot_at
 
 # The plot's edges, in a picture of 360 by 124.
 LEFT, RIGHT, TOP, BOTTOM = 38, 354, 8, 104

@@ -24,7 +24,7 @@ from thresher.core.times import to_datetime
 from thresher.dashboard import charts
 from thresher.dashboard.guard import COOKIE, Guard
 from thresher.dashboard.views import Page, Redirect, Views
-from thresher.stores import pausing
+from thresher.stores.admin import pausing
 
 MAX_FORM = 8_192
 

@@ -16,10 +16,10 @@ from thresher.core.errors import StoreError
 from thresher.core.times import to_datetime
 from thresher.dashboard.charts import charts
 from thresher.dashboard.jobs import Job, Jobs
-from thresher.stores import browse, dead, history, pausing
-from thresher.stores.dead import Filters
+from thresher.stores.admin import browse, dead, history, pausing
+from thresher.stores.admin.dead import Filters
+from thresher.stores.admin.status import QueueStatus
 from thresher.stores.protocol import Database
-from thresher.stores.status import QueueStatus
 
 PAGE = 50
 MINUTES = (15, 60)

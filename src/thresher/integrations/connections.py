@@ -10,9 +10,9 @@ from typing import Any
 
 from thresher.core.errors import ConfigError
 from thresher.core.messages import Draft
-from thresher.stores import publish
-from thresher.stores.committer import on_own_thread
 from thresher.stores.protocol import Database, Record, Transaction
+from thresher.stores.queue import publish
+from thresher.stores.queue.committer import on_own_thread
 from thresher.stores.sqlite.database import SQLite
 from thresher.stores.sqlite.join import join as join_sqlite
 
@@ -98,7 +98,7 @@ def _join(database: Database, given: Any, loop: Any) -> AbstractContextManager[T
 
 
 def _execute(connection: Any, loop: Any, statement: str, parameters: Any) -> list[Record]:
-    from thresher.stores.postgres.loan import execute
+    from thresher.stores.postgres.handler_transaction import execute
 
     if _library(connection) == "psycopg":
         return execute(connection, loop, statement, parameters)

@@ -19,9 +19,9 @@ from opentelemetry.metrics import (
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow
 from thresher.core.policy.state import Kind
-from thresher.stores.status import QueueStatus, State, read_status
+from thresher.stores.admin.status import QueueStatus, State, read_status
 from thresher.stores.store import Store
-from thresher.worker.setup import Observer, Report
+from thresher.worker.observer import Observer, Report
 
 
 class Metric(NamedTuple):
@@ -97,7 +97,11 @@ class Metrics(Observer):
         self._publishing.record(seconds, PUBLISH | failed)
         self._count_sent(copies, failed)
 
-    def settled(self, report: Report) -> None:
+    def settled(self, reports: Sequence[Report]) -> None:
+        for report in reports:
+            self._settled(report)
+
+    def _settled(self, report: Report) -> None:
         lease, verdict = report.lease, report.settlement.verdict
         queue = {DESTINATION: lease.queue}
         ended = {"handled": verdict.handled, "dead": verdict.dead, "discarded": verdict.discarded}
@@ -143,7 +147,7 @@ class Metrics(Observer):
             self._size.record(members, queue)
             self._items.record(items, queue)
         for row in first:
-            self._wait.record(max(0, lease.began_at - row.place), queue)
+            self._wait.record(max(0, lease.began_at - row.sort_time), queue)
         if lease.batch.probing or lease.batch.suspect or lease.kind is Kind.CANARY:
             self._probes.add(1, queue)
         if items < members and (handled := set(verdict.handled)):

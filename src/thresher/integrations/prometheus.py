@@ -4,7 +4,7 @@ import logging
 
 from thresher.core.errors import ConfigError
 from thresher.stores.store import Store
-from thresher.worker.setup import Observer
+from thresher.worker.observer import Observer
 
 try:
     from opentelemetry.exporter.prometheus import PrometheusMetricReader

@@ -1,4 +1,9 @@
-"""The queue's operations, written once in SQL that SQLite and PostgreSQL share."""
+"""The stores. Their logic is written once, in SQL that SQLite and PostgreSQL share.
+
+`queue` is what publishers and workers do, `admin` what operators read and change, and `sources`
+what a broker's consumer writes. Each module's statements stand beside it. `sqlite` and `postgres`
+supply what `protocol` asks of a database.
+"""
 
 from pathlib import Path
 from urllib.parse import unquote

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from msgspec import Struct
+
 from thresher.clock import Clock
 from thresher.core.errors import StoreError
 from thresher.core.messages import Draft
 from thresher.core.signatures import Need
 
 Record = tuple[Any, ...]
+Pending = Callable[[], list[Record]]
 
 
 class Contended(StoreError):
@@ -26,6 +29,17 @@ class Transaction(Protocol):
 
     def run(self, name: str, /, **parameters: Any) -> list[Record]:
         """The statement's rows. A list is passed on as JSON."""
+
+    def send(self, name: str, /, **parameters: Any) -> Pending:
+        """As `run`, but it need not wait for the server until the rows are asked for."""
+
+    def send_many(self, name: str, records: Sequence[Struct]) -> None:
+        """Send a statement whose RECORDS are these, field for field. It has no other parameter."""
+
+    def send_each(
+        self, name: str, queue: str, scopes: list[str], limit: int, total: int
+    ) -> Callable[[], dict[str, list[Record]]]:
+        """Read up to `limit` ready rows of each scope, stopping once it has about `total`."""
 
     def stream(self, name: str, /, **parameters: Any) -> AbstractContextManager["Fetch"]:
         """Fetch the statement's rows a few at a time, all from one snapshot."""
@@ -43,7 +57,7 @@ class Transaction(Protocol):
 Fetch = Callable[[int], list[Record]]
 
 
-class Loan(Protocol):
+class HandlerTransaction(Protocol):
     """An open transaction that a handler writes in."""
 
     @property
@@ -53,7 +67,7 @@ class Loan(Protocol):
     def is_store_fault(self, error: BaseException) -> bool:
         """Whether the store, and not the handler, is why the call or its commit failed."""
 
-    def take_back(self) -> Transaction:
+    def begin_settling(self) -> Transaction:
         """The transaction, for the settlement. Raises if the handler has spoiled it."""
 
 
@@ -67,27 +81,32 @@ class Database(Protocol):
     def read(self) -> AbstractContextManager[Transaction]:
         """Run statements that each stand alone."""
 
-    def look(self) -> AbstractContextManager[Transaction]:
+    def read_indexed(self) -> AbstractContextManager[Transaction]:
         """As `read`, for statements that must keep to their indexes whatever the statistics say."""
 
     def write(self, queue: str | None = None) -> AbstractContextManager[Transaction]:
         """A transaction that is durable when it exits. It holds the queue's lock, if named."""
 
-    def publish(
-        self, single_statement: bool, hurry: bool = False
-    ) -> AbstractContextManager[Transaction]:
-        """As `write`, and then wakes the workers. In a `hurry`, it does not wait for an id."""
+    def exchange(self, queue: str) -> AbstractContextManager[Transaction]:
+        """As `write`, with statements that are sent ahead sharing a round trip."""
 
-    def lend(self, need: Need, timeout: float, loop: Any) -> AbstractContextManager[Loan]:
+    def publish(
+        self, single_statement: bool, nowait: bool = False
+    ) -> AbstractContextManager[Transaction]:
+        """As `write`, and then wakes the workers. With `nowait`, it does not wait for an id."""
+
+    def handler_transaction(
+        self, need: Need, timeout: float, loop: Any
+    ) -> AbstractContextManager[HandlerTransaction]:
         """As `write`, for a handler. A commit that the handler's writes fail raises as it is."""
 
-    def end_loans(self, loop: Any) -> None:
+    def close_handler_connections(self, loop: Any) -> None:
         """Close the connections that were kept for the handlers on this event loop."""
 
-    def refuse_inside_loan(self) -> None:
+    def refuse_inside_handler_transaction(self) -> None:
         """Raise if a write from here would wait for the caller's own transaction."""
 
-    def identify(self, worker: str, lease: float) -> None:
+    def tag_connection(self, worker: str, lease: float) -> None:
         """Mark this thread's transactions as a worker's, so that they end with its lease."""
 
     def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:

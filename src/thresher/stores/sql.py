@@ -1,7 +1,7 @@
 """Reads the named statements and the numbered migrations."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -11,23 +11,36 @@ import msgspec
 from thresher.core.errors import ConfigError
 
 _NAME = re.compile(r"^-- name: (\w+)\n", re.MULTILINE)
+_INCLUDE = re.compile(r"\{(\w+)\}")  # of another statement, by name
 _COMMENT = re.compile(r"\s*-- .*|^--$", re.MULTILINE)
 _encode = msgspec.json.Encoder().encode
 
+Replacement = str | Callable[[re.Match[str]], str]
 
-def load_statements(dialect: str, macros: Mapping[str, str]) -> dict[str, str]:
-    """The shared statements and the dialect's own, with each macro's pattern replaced."""
+
+def load_statements(dialect: str, macros: Mapping[str, Replacement]) -> dict[str, str]:
+    """The shared statements and the dialect's own, with each macro's pattern replaced.
+
+    Each database spells these its own way. The last two end with a bracket on a line of its own.
+
+        NOW()                   the store's time, in seconds
+        INTS(:x), TEXTS(:x)     a JSON list, after IN
+        EACH(:x)                a JSON list, as a table with the column `value`
+        RECORDS(name type, ...) the records of `send_many`, as a table
+        SELECTED(...)           a subquery with a LIMIT, after IN
+        SET_OF(...)             a subquery that is to be read once, after IN or NOT IN
+    """
     source: dict[str, str] = {}
-    for folder in ("queries", dialect):
+    for folder in ("queue", "admin", "sources", dialect):
         for file in (files(__package__) / folder).iterdir():
             if file.name.endswith(".sql"):
                 _, *parts = _NAME.split(file.read_text())
-                source.update(zip(parts[::2], parts[1::2], strict=True))
+                texts = [_COMMENT.sub("", text).strip() for text in parts[1::2]]
+                source.update(zip(parts[::2], texts, strict=True))
     statements = {}
     for name, text in source.items():
-        # A statement may include another, as {name}.
-        text = re.sub(r"\{(\w+)\}", lambda match: source[match[1]], text)
-        text = _COMMENT.sub("", text).strip()
+        while _INCLUDE.search(text):
+            text = _INCLUDE.sub(lambda match: source[match[1]], text)
         for pattern, replacement in macros.items():
             text = re.sub(pattern, replacement, text)
         statements[name] = text

@@ -12,7 +12,7 @@ from typing import Any
 
 from thresher.app import App, _Opened
 from thresher.clock import VirtualClock
-from thresher.core.batching import Contents
+from thresher.core.contents import Contents
 from thresher.core.diagnosis import leaves
 from thresher.core.errors import ConfigError
 from thresher.core.handlers import AnyHandler, Handler
@@ -21,15 +21,15 @@ from thresher.core.policy.state import Mode
 from thresher.core.rules import Poison, RetryLater
 from thresher.core.signatures import Need, Signature
 from thresher.core.times import Duration, seconds, to_datetime
-from thresher.stores import pausing
-from thresher.stores.committer import Committer
+from thresher.stores.admin import pausing
+from thresher.stores.queue.committer import Committer
 from thresher.stores.sqlite.database import SQLite
 from thresher.stores.store import Store
 from thresher.testing.hosting import Host, host_async, host_sync
 from thresher.testing.stepper import Stepper
 from thresher.worker import invoke
-from thresher.worker.setup import Report
-from thresher.worker.story import Story
+from thresher.worker.log import LogObserver
+from thresher.worker.observer import Report
 from thresher.worker.totals import Drained, Totals
 
 # A trigger sees every way of publishing, and forgets what is rolled back.
@@ -69,7 +69,7 @@ class Harness:
         self.follow_ups: list[Any] = []  # what handlers published through `Outcome`
         self._clock = clock
         self._random = Random(0)
-        self._story = Story()
+        self._log = LogObserver()
         self._handlers = {name: _for_memory(handler) for name, handler in app.handlers.items()}
         self._expectations: list[_Expectation] = []
         self._hook_errors: list[BaseException] = []
@@ -187,14 +187,14 @@ class Harness:
         __tracebackhide__ = True
         self._check_open()
         totals, clock = Totals(), self._clock
-        setup = self.app._setup(mode._replace(started_at=clock.now()), [totals, self._story])
-        setup.store = self._opened.store
-        setup.handlers, setup.random = list(self._handlers.values()), self._random
-        setup.loop, setup.state = host
-        setup.hook = setup.hook and (lambda letter: self._watch_hook(letter, host))
-        for queue in setup.queues:
+        context = self.app._setup(mode._replace(started_at=clock.now()), [totals, self._log])
+        context.store = self._opened.store
+        context.handlers, context.random = list(self._handlers.values()), self._random
+        context.loop, context.state = host
+        context.hook = context.hook and (lambda letter: self._watch_hook(letter, host))
+        for queue in context.queues:
             pausing.skip_waits(self._database, queue, mode)
-        stepper = Stepper(setup, clock, self._after_call)
+        stepper = Stepper(context, clock, self._after_call)
         try:
             if end is None:
                 stepper.run()
@@ -203,8 +203,8 @@ class Harness:
                 clock.advance(max(0, end - clock.now()))
         except BaseException as error:
             return error
-        setup.store.purge(setup.queues)
-        totals.counts.left = setup.store.count_pending(setup.queues)
+        context.store.purge(context.queues)
+        totals.counts.left = context.store.count_pending(context.queues)
         return totals.counts
 
     def _watch_hook(self, letter: DeadLetter, host: Host) -> Any:

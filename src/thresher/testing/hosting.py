@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from thresher.app import App
 from thresher.core.errors import ConfigError
+from thresher.worker.session import run_loop
 
 
 class Host(NamedTuple):
@@ -58,7 +59,7 @@ def host_sync(app: App) -> Iterator[Host]:
             await asyncio.wrap_future(done)
 
     with ThreadPoolExecutor(1, "thresher-test-loop") as thread:
-        serving = thread.submit(asyncio.run, serve())
+        serving = thread.submit(run_loop, serve())
         try:
             wait([ready, serving], return_when=FIRST_COMPLETED)
             if ready.done():

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from thresher.clock import VirtualClock
 from thresher.core.handlers import AnyHandler
-from thresher.worker.scheduler import Scheduler
-from thresher.worker.setup import Report, Setup
+from thresher.worker.context import WorkerContext
+from thresher.worker.dispatcher import Dispatcher
+from thresher.worker.observer import Report
 
 TICK = 1e-6  # past the rounding of a timestamp, so that what was awaited is due
 # Three days of outage are 17,000 calls that fail alike. After this many looks that brought nothing
@@ -17,10 +18,11 @@ STRIDE = 0.05
 
 
 class _Lane:
-    """One handler. It has its own scheduler, so that skipping its repeats delays no other."""
+    """One handler. It has its own dispatcher, so that skipping its repeats delays no other."""
 
-    def __init__(self, setup: Setup, handler: AnyHandler, now: float) -> None:
-        self.scheduler = Scheduler(replace(setup, handlers=[handler]))
+    def __init__(self, context: WorkerContext, handler: AnyHandler, now: float) -> None:
+        self.dispatcher = Dispatcher(replace(context, handlers=[handler]), most_calls=1)
+        self.calls = self.dispatcher.queues[handler.name]
         self.resting_until = 0.0
         self.backoff_until = 0.0  # of retries that a drain sits out
         self._seen: set[int] = set()
@@ -42,19 +44,18 @@ class _Lane:
 
     def due_at(self, now: float) -> float:
         backoff = self.backoff_until if self.backoff_until > now else math.inf
-        return max(self.resting_until, min(self.scheduler.next_at, backoff))
+        return max(self.resting_until, min(self.dispatcher.next_at, backoff))
 
 
 class Stepper:
     """`after_call` is given each report once it is settled, and may raise to stop the run."""
 
     def __init__(
-        self, setup: Setup, clock: VirtualClock, after_call: Callable[[Report], None]
+        self, context: WorkerContext, clock: VirtualClock, after_call: Callable[[Report], None]
     ) -> None:
-        self._setup = setup
         self._clock = clock
         self._after_call = after_call
-        self._lanes = [_Lane(setup, handler, clock.now()) for handler in setup.handlers]
+        self._lanes = [_Lane(context, handler, clock.now()) for handler in context.handlers]
 
     def run(self, end: float = math.inf, exact: bool = True) -> None:
         """Make each call that comes due until `end`. The clock stops at the last of them."""
@@ -78,14 +79,12 @@ class Stepper:
 
     def _call(self, lane: _Lane) -> bool:
         __tracebackhide__ = True
-        call = lane.scheduler.claim()
-        if call is None:
+        lane.dispatcher.step()
+        if (call := lane.calls.take()) is None:
             return False
-        call.execute()
-        report = call.commit()
-        lane.scheduler.finish(call, report)
-        lane.note(report, self._clock.now())
-        for observer in self._setup.observers:
-            observer.settled(report)
-        self._after_call(report)
+        call.run()
+        lane.calls.finish(call)
+        for report in lane.dispatcher.step(leasing=False):
+            lane.note(report, self._clock.now())
+            self._after_call(report)
         return True

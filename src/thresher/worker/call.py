@@ -1,201 +1,259 @@
-"""One lease, from its rows to its settlement. All of it runs on one of the handler's threads."""
+"""One call, from its lease's rows to a settlement: decode, run the handler, and judge."""
 
-from collections.abc import Callable, Iterable
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from thresher.core.batching import Contents, count_within_weight, keeps_key_order
+from thresher.core.contents import Contents, count_within_weight
 from thresher.core.context import BatchContext, Items, Outcome
 from thresher.core.diagnosis import leaves
 from thresher.core.errors import ThresherError, error_text, printable
-from thresher.core.handlers import AnyHandler
 from thresher.core.letters import dead_rows
 from thresher.core.messages import Draft, Members
-from thresher.core.ordering import without
-from thresher.core.policy.state import Death, Kind, Lease, Verdict
-from thresher.core.policy.verdicts import Judge
+from thresher.core.ordering import keeps_key_order, without
+from thresher.core.policy import verdicts
+from thresher.core.policy.state import Death, Kind, Lease, Policy, Verdict
 from thresher.core.rules import Poison, RetryLater
+from thresher.core.settlement import HealthChange, Settlement
 from thresher.core.signatures import Need
-from thresher.stores import settle
-from thresher.stores.claim import Claim, Claimant
-from thresher.stores.settle import HealthChange, LeaseLost, Settlement
+from thresher.stores.queue.exchange import LeaseLost, settle_alone
 from thresher.worker import invoke
+from thresher.worker.context import WorkerContext
 from thresher.worker.hook import through_hook
-from thresher.worker.setup import Report, Setup
 
 # How long a batch waits when the store has failed under its handler.
 STORE_FAULT_PAUSE = 1.0
 
 
 class Call:
-    """`execute`, then `commit` until it succeeds."""
+    """`run`, `run_async` or `give_back` gives it a `settlement`. None of them raises."""
 
-    def __init__(self, setup: Setup, handler: AnyHandler, lease: Lease) -> None:
-        self.handler = handler
+    settlement: Settlement
+    change: HealthChange | None = None  # set if it was settled in its handler's own transaction
+    items: list[Any] | None = None  # what the handler was given
+    running_since: float | None = None  # set while user code runs
+    started_at = seconds = 0.0
+    _values: Sequence[Any] = ()
+    _members: Sequence[Members] = ()
+    _outcome: Outcome | None = None
+    _cancelled = False
+
+    def __init__(
+        self, context: WorkerContext, policy: Policy, lease: Lease, leased_at: float
+    ) -> None:
+        self.handler = policy.handler
         self.lease = lease
-        self.running_since: float | None = None  # set while user code runs
-        self._setup = setup
-        self._clock = setup.store.database.clock
-        self._leased_at = self._clock.monotonic()
-        self._values: list[Any] = []
-        self._members: list[Members] = []
-        self._called = False
-        self._seconds = 0.0
-        self._settlement: Settlement
-        self._change: HealthChange | None = None
+        self._context = context
+        self._policy = policy
+        self._leased_at = leased_at
+        self._monotonic = context.store.database.clock.monotonic
+
+    def run(self) -> None:
+        """On this thread, in a fresh context. It waits for a coroutine to end on the loop."""
+        self._context.variables.copy().run(self._run)
+
+    async def run_async(self) -> None:
+        """As a task of its own. `cancel` is how it times out."""
+        try:
+            if self._prepare():
+                await self._invoke_async(None)
+                self._returned()
+        except BaseException as error:
+            self._raised(error)
+        if self.settlement.letters and self._context.hook:
+            await asyncio.to_thread(self._apply_hook)
+
+    def cancel(self, task: asyncio.Future[Any]) -> None:
+        if self.running_since is not None:
+            self._cancelled = True
+            task.cancel()
+
+    def give_back(self) -> None:
+        self.settlement = Settlement(self.lease, self._judge().given_back(), given_back=True)
+
+    def is_stale(self) -> bool:
+        """Whether it was leased ahead, and is now too late to start."""
+        start_by = self.lease.start_by
+        return start_by is not None and self._now() >= start_by
 
     def overdue_by(self) -> float:
         since = self.running_since
-        return 0 if since is None else self._clock.monotonic() - since - self.handler.timeout
+        return 0 if since is None else self._monotonic() - since - self.handler.timeout
 
-    def execute(self) -> None:
-        """Call the handler and judge the result."""
-        if self.lease.kind is Kind.RECOVER:
+    def _run(self) -> None:
+        try:
+            if not self._prepare():
+                pass
+            elif self.handler.connection:
+                return self._call_in_transaction(self.handler.connection)
+            else:
+                self._invoke(None)
+                self._returned()
+        except BaseException as error:
+            self._raised(error)
+        return self._apply_hook() if self.settlement.letters else None
+
+    def _prepare(self) -> bool:
+        """Make the items. Says False if there is a verdict without a call."""
+        handler, lease = self.handler, self.lease
+        self.started_at = self.running_since = self._monotonic()
+        if lease.kind is Kind.RECOVER:
             return self._decide(self._judge().lost())
-        contents = Contents(self.handler, self.lease)
+        contents = self._contents = Contents(handler, lease)
         if contents.undecodable:
             return self._decide(self._judge().removed(contents.undecodable))
-        try:
-            self._timed(partial(self._assemble, contents))
-            if len(self._members) > len(self._values):
-                return self._decide(self._judge().trimmed(self._lighter()))
-            if self.handler.connection:
-                return self._call_in_transaction(contents, self.handler.connection)
-            return self._decide(*self._call(contents, None))
-        except LeaseLost:
-            raise
-        except BaseException as error:
-            return self._decide(self._failure(error))
-
-    @property
-    def went_plainly(self) -> bool:
-        """It has run and left nothing to wait for, and its settlement is still to be committed."""
-        verdict = self._settlement.verdict
-        waits = verdict.batches or verdict.retry or self._settlement.may_wait
-        return self._change is None and verdict.error is None and not waits
-
-    def commit(self) -> Report:
-        """Raises `LeaseLost`, or `StoreError`, after which it may be called again."""
-        setup, handler, lease = self._setup, self.handler, self.lease
-        self._change = self._change or setup.store.settle(handler, lease, self._settlement)
-        items = self._values if self._called else None
-        return Report(handler, lease, self._settlement, self._change, items, self._seconds)
-
-    def commit_and_claim(self, scope: str, who: Claimant) -> Claim:
-        """Settle in the transaction that claims the next call. `commit` then only reports."""
-        setup = self._setup
-        self._change, claim = setup.store.settle_and_claim(
-            setup.policy(self.handler), self.lease, self._settlement, scope, who
-        )
-        return claim
-
-    def _assemble(self, contents: Contents) -> None:
-        lease = self.lease
-        values, members = contents.assemble()
+        self._values, self._members = contents.assemble()
         # Once a probe has begun its items stay as they are, or it might never end.
-        if not (lease.batch.probing or lease.batch.suspect):
-            # If the batcher has reordered a key, a probe will go member by member.
-            if self.handler.batcher and keeps_key_order(members, lease):
-                lease.batch = replace(lease.batch, items=members, count=len(members))
-            values = values[: count_within_weight(self.handler, values)]
-        self._values, self._members = values, members
+        if not (handler.batcher or handler.weigh) or lease.batch.probing or lease.batch.suspect:
+            return True
+        members = list(self._members)
+        # If the batcher has reordered a key, a probe will go member by member.
+        in_order = keeps_key_order(members, lease.rows, lease.keys)
+        if handler.batcher and in_order:
+            lease.batch = replace(lease.batch, items=members, count=len(members))
+        if (fitting := count_within_weight(handler, self._values)) == len(members):
+            return True
+        later_half = [row.seq for row in lease.rows[len(lease.rows) // 2 :]]
+        lighter = members[:fitting] if in_order else without(lease.items, later_half)
+        return self._decide(self._judge().trimmed(lighter))
 
-    def _lighter(self) -> list[Members]:
-        """The items to go on with, when together they weigh too much."""
-        if keeps_key_order(self._members, self.lease):
-            return self._members[: len(self._values)]
-        rows = self.lease.rows
-        return without(self.lease.items, [row.seq for row in rows[len(rows) // 2 :]])
+    def _invoke(self, connection: Any) -> None:
+        context = self._context
+        if self.handler.is_async:
+            invoke.resolve(self._invoke_within_timeout(connection), context.loop)
+        elif context.middleware:
+            batch = self._batch_context()
+            invoke.call_sync(self._bind(connection, batch), context.middleware, batch, context.loop)
+        elif (result := self._bind(connection)()) is not None:
+            invoke.resolve(result, context.loop)
 
-    def _call(self, contents: Contents, connection: Any) -> tuple[Verdict, list[Draft]]:
-        handler, setup = self.handler, self._setup
-        outcome = Outcome(Items(self._values), contents.tenant, setup.router.draft)
-        context = self._context(contents)
-        offered = {Need.CONTEXT: context, Need.OUTCOME: outcome}
-        call = partial(
-            handler.function,
-            list(self._values) if handler.takes_list else self._values[0],
-            **{name: offered.get(need, connection) for name, need in handler.needs.items()},
-        )
-        self._called = True
+    async def _invoke_async(self, connection: Any) -> None:
+        if middleware := self._context.middleware:
+            batch = self._batch_context()
+            function = partial(self._await, self._bind(connection, batch))
+            await invoke.call_async(function, middleware, batch)
+        elif (result := self._bind(connection)()) is not None and invoke.is_awaitable(result):
+            await result
+
+    async def _invoke_within_timeout(self, connection: Any) -> None:
+        task = asyncio.current_task()
+        assert task
+        timer = task.get_loop().call_later(self.handler.timeout, self.cancel, task)
         try:
-            if handler.is_async:
-                coroutine = invoke.call_async(call, setup.middleware, context, handler.timeout)
-                self._timed(partial(invoke.resolve, coroutine, setup.loop))
-            else:
-                self._timed(partial(invoke.call_sync, call, setup.middleware, context, setup.loop))
+            await self._invoke_async(connection)
         finally:
-            dead, retry, follow_ups = outcome._close()
-        deaths = {
-            seq: Death(reason, "its handler dead-lettered it")
-            for position, reason in dead.items()
-            for seq in self._members[position]
-        }
-        delays = {seq: wait for position, wait in retry.items() for seq in self._members[position]}
-        return self._judge().returned(deaths, delays), follow_ups
+            timer.cancel()
 
-    def _call_in_transaction(self, contents: Contents, need: Need) -> None:
-        setup = self._setup
-        loan = None
+    async def _await(self, function: Callable[[], Any]) -> None:
+        """Middleware is to see a timeout for what it is, and not as a cancellation."""
         try:
-            with setup.store.database.lend(need, self.handler.timeout, setup.loop) as loan:
-                result = self._call(contents, loan.connection)
-                tx = loan.take_back()
-                self._decide(*result)
-                change = settle.lock_and_settle(tx, self.handler, self.lease, self._settlement)
-            self._change = change
-        except LeaseLost:
+            if invoke.is_awaitable(result := function()):
+                await result
+        except asyncio.CancelledError as error:
+            if self._cancelled:
+                raise TimeoutError from error
             raise
+
+    def _bind(self, connection: Any, batch: BatchContext | None = None) -> Callable[[], Any]:
+        """The handler with its arguments."""
+        handler = self.handler
+        self.items = items = list(self._values)
+        first = list(items) if handler.takes_list else items[0]
+        if not handler.needs:
+            return partial(handler.function, first)
+        given = dict.fromkeys(handler.needs, connection)
+        for name, need in handler.needs.items():
+            if need is Need.CONTEXT:
+                given[name] = batch = batch or self._batch_context()
+            elif need is Need.OUTCOME:
+                draft, tenant = self._context.router.draft, self._contents.tenant
+                given[name] = self._outcome = self._outcome or Outcome(Items(items), tenant, draft)
+        return partial(handler.function, first, **given)
+
+    def _batch_context(self) -> BatchContext:
+        handler, lease, contents = self.handler, self.lease, self._contents
+        return BatchContext(
+            id=lease.call_id,
+            root_id=lease.batch.root,
+            handler=handler.name,
+            attempt=min([row.attempts for row in lease.rows]) + 1,
+            tenant=contents.tenant,
+            group=handler.group_by(contents.messages[-1]) if handler.group_by else None,
+            state=self._context.state,
+            _members=lambda: contents.envelopes,
+        )
+
+    def _call_in_transaction(self, need: Need) -> None:
+        """The second way to a settlement: the handler's writes and its verdict commit together."""
+        context, handler_tx = self._context, None
+        database = context.store.database
+        try:
+            self.running_since = None  # waiting for the store is not the handler's time
+            with database.handler_transaction(
+                need, self.handler.timeout, context.loop
+            ) as handler_tx:
+                self.running_since = self._monotonic()
+                self._invoke(handler_tx.connection)
+                self._returned()
+                tx = handler_tx.begin_settling()
+                self._apply_hook()
+                change = settle_alone(tx, self.handler, self.settlement)
+            self.change = change
+        except LeaseLost:
+            self.give_back()  # the fence will turn that away too, and the dispatcher will say so
         except BaseException as error:
-            if loan and not loan.is_store_fault(error):
+            if handler_tx and not handler_tx.is_store_fault(error):
                 raise
             # If the commit did get through, the fence turns this second settlement away.
             pause = RetryLater(STORE_FAULT_PAUSE)
             pause.args = (f"the store failed during the call: {type(error).__name__}",)
-            self._decide(self._judge().raised(pause))
+            self.running_since = None
+            raise pause from None
 
-    def _timed(self, run: Callable[[], object]) -> None:
-        started = self.running_since = self._clock.monotonic()
-        failure = None
+    def _returned(self) -> None:
+        if self._stop_clock():
+            raise self._judge().timeout_error()
+        if self._outcome is None and (verdict := verdicts.passed(self.lease)):
+            self.settlement = Settlement(self.lease, verdict)
+            return
+        dead, retry, follow_ups = self._outcome._close() if self._outcome else ({}, {}, [])
+        members = self._members
+        deaths = {
+            seq: Death(reason, "its handler dead-lettered it")
+            for position, reason in dead.items()
+            for seq in members[position]
+        }
+        delays = {seq: wait for position, wait in retry.items() for seq in members[position]}
+        self._decide(self._judge().returned(deaths, delays), follow_ups)
+
+    def _raised(self, error: BaseException) -> None:
+        if self._outcome:
+            self._outcome._close()
+        if self._stop_clock():
+            error, cause = self._judge().timeout_error(), error
+            error.__cause__ = cause
         try:
-            run()
-        except BaseException as error:
-            failure = error
-        self.running_since = None
-        self._seconds = self._clock.monotonic() - started
-        if self._seconds >= self.handler.timeout:
-            raise self._judge().timeout_error() from failure
-        if failure is not None:
-            raise failure
+            self._decide(self._judge().raised(error, self._poisoned(error)))
+        except BaseException as flaw:  # a misused Poison, or an error that raises when it is read
+            if not isinstance(flaw, ThresherError):
+                flaw = ThresherError(
+                    f"Reading a {type(error).__name__} raised {type(flaw).__name__}."
+                )
+                flaw.__suppress_context__ = True
+            else:
+                flaw.__cause__ = error
+            self._decide(self._judge().raised(flaw))
 
-    def _context(self, contents: Contents) -> BatchContext:
-        handler, lease = self.handler, self.lease
-        wanted = self._setup.middleware or Need.CONTEXT in handler.needs.values()
-        return BatchContext(
-            id=lease.call_id if wanted else "",
-            root_id=lease.batch.root,
-            handler=handler.name,
-            attempt=min([row.attempts for row in lease.rows]) + 1 if wanted else 0,
-            tenant=contents.tenant,
-            group=handler.group_by(contents.messages[-1]) if wanted and handler.group_by else None,
-            state=self._setup.state,
-            _members=lambda: contents.envelopes,
-        )
-
-    def _failure(self, error: BaseException) -> Verdict:
-        try:
-            named = {
-                seq: Death(leaf, "its handler named it as poison")
-                for leaf in leaves(error)
-                if isinstance(leaf, Poison)
-                for seq in self._named(leaf)
-            }
-        except ThresherError as misuse:
-            misuse.__cause__ = error
-            return self._judge().raised(misuse)
-        return self._judge().raised(error, named)
+    def _poisoned(self, error: BaseException) -> dict[int, Death]:
+        return {
+            seq: Death(leaf, "its handler named it as poison")
+            for leaf in leaves(error)
+            if isinstance(leaf, Poison)
+            for seq in self._named(leaf)
+        }
 
     def _named(self, poison: Poison) -> Iterable[int]:
         if not poison.items:
@@ -204,22 +262,34 @@ class Call:
         positions = [at for item in poison.items for at in items.find(item, "Poison")]
         return [seq for position in positions for seq in self._members[position]]
 
-    def _decide(self, verdict: Verdict, follow_ups: list[Draft] | None = None) -> None:
-        rows = dead_rows(self.lease, verdict, self._now()) if verdict.dead else []
-        letters = [through_hook(self._setup, self.handler, row) for row in rows]
-        error = None
+    def _stop_clock(self) -> bool:
+        """Says whether the call has just ended past its timeout."""
+        since, self.running_since = self.running_since, None
+        if since is None:
+            return False
+        self.seconds = self._monotonic() - since
+        return self._cancelled or self.seconds >= self.handler.timeout
+
+    def _decide(self, verdict: Verdict, follow_ups: Sequence[Draft] = ()) -> bool:
+        self.running_since = error = None
+        letters = dead_rows(self.lease, verdict, self._now()) if verdict.dead else []
         if verdict.error is not None:
             # A group's own text says nothing. A Poison in it is what has killed.
             first = min(leaves(verdict.error), key=lambda leaf: not isinstance(leaf, Poison))
             error = type(first).__name__
-            if not self._setup.hook:  # with a hook, only dead letters hold an error's text
+            if not self._context.hook:  # with a hook, only dead letters hold an error's text
                 error = printable(f"{error}: {error_text(first)}".removesuffix(": "))
-        self._settlement = Settlement(verdict, letters, follow_ups or [], error)
+        self.settlement = Settlement(self.lease, verdict, letters, follow_ups, error)
+        return False
 
-    def _judge(self) -> Judge:
-        setup = self._setup
-        return Judge(self.lease, setup.policy(self.handler), self._now(), setup.random)
+    def _apply_hook(self) -> None:
+        if self._context.hook and self.settlement.letters:
+            letters = through_hook(self._context, self.handler, self.settlement.letters)
+            self.settlement = replace(self.settlement, letters=letters, hooked=True)
+
+    def _judge(self) -> verdicts.Judge:
+        return verdicts.Judge(self.lease, self._policy, self._now(), self._context.random)
 
     def _now(self) -> float:
         """The store's time, which this machine's clock may not agree with."""
-        return self.lease.began_at + self._clock.monotonic() - self._leased_at
+        return self.lease.began_at + self._monotonic() - self._leased_at

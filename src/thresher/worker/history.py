@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from thresher.core.messages import DeadRow
-from thresher.stores import history
-from thresher.stores.history import Tally
+from thresher.stores.admin import history
+from thresher.stores.admin.history import Tally
 from thresher.stores.store import Store
-from thresher.worker.setup import Observer, Report
+from thresher.worker.observer import Observer, Report
 
 # After counting a backlog, rest this many times as long. A large one is then counted less often.
 REST = 500
@@ -26,14 +26,15 @@ class History(Observer):
         self._count_at = dict.fromkeys(queues, -math.inf)
         self._sample_at = self._trim_at = -math.inf
 
-    def settled(self, report: Report) -> None:
-        verdict = report.settlement.verdict
+    def settled(self, reports: Sequence[Report]) -> None:
+        verdicts = [report.settlement.verdict for report in reports]
+        called = [len(report.items) for report in reports if report.items is not None]
         with self._lock:
-            tally = self._tallies[report.lease.queue]
-            tally.handled += len(verdict.handled)
-            tally.dead += len(verdict.dead)
-            tally.calls += report.items is not None
-            tally.items += len(report.items or ())
+            tally = self._tallies[reports[0].lease.queue]
+            tally.handled += sum([len(verdict.handled) for verdict in verdicts])
+            tally.dead += sum([len(verdict.dead) for verdict in verdicts])
+            tally.calls += len(called)
+            tally.items += sum(called)
 
     def rejected(self, letters: Sequence[DeadRow]) -> None:
         with self._lock:

@@ -1,25 +1,56 @@
-"""Shows a dead letter to `on_dead_letter`, from any of a worker's threads."""
+"""Shows dead letters to `on_dead_letter`."""
 
+import asyncio
 import logging
+from collections.abc import Sequence
+from contextvars import copy_context
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.letters import apply_hook
-from thresher.core.messages import DeadRow
+from thresher.core.letters import apply_hook, without_text
+from thresher.core.messages import DeadLetter, DeadRow
 from thresher.worker import invoke
-from thresher.worker.setup import Setup
+from thresher.worker.context import WorkerContext
+from thresher.worker.threads import start_thread
 
 log = logging.getLogger("thresher")
 
 
-def through_hook(setup: Setup, handler: AnyHandler, row: DeadRow) -> DeadRow:
-    hook = setup.hook
-    if hook is None:
-        return row
-    row, failure = apply_hook(lambda letter: invoke.resolve(hook(letter), setup.loop), row, handler)
-    if failure is not None:
-        log.error(
-            "%s: on_dead_letter raised %s. The letter is stored without its error text.",
-            handler.name,
-            type(failure).__name__,
-        )
-    return row
+def through_hook(
+    context: WorkerContext, handler: AnyHandler, rows: Sequence[DeadRow]
+) -> Sequence[DeadRow]:
+    """The letters as the hook wants them stored. It has the handler's timeout for each.
+
+    A thread cannot be interrupted, so the hook gets one that can be left behind.
+    """
+    if (hook := context.hook) is None:
+        return rows
+    waiting, results = list(reversed(rows)), SimpleQueue[tuple[DeadRow, BaseException | None]]()
+
+    def call(letter: DeadLetter) -> Any:
+        if invoke.is_awaitable(result := hook(letter)):
+            return invoke.resolve(asyncio.wait_for(result, handler.timeout), context.loop)
+        return result
+
+    def work() -> None:
+        while waiting:
+            results.put(apply_hook(call, waiting.pop(), handler))
+
+    start_thread("hook", partial(copy_context().run, work))
+    done: list[DeadRow] = []
+    try:
+        for _ in rows:
+            row, failure = results.get(timeout=handler.timeout)
+            done.append(row)
+            if failure is not None:
+                _tell(handler, f"raised {type(failure).__name__}. The letter is")
+    except Empty:
+        waiting.clear()
+        _tell(handler, f"ran past its timeout of {handler.timeout:g} s. The call's letters are")
+    return done + list(map(without_text, rows[len(done) :]))
+
+
+def _tell(handler: AnyHandler, what: str) -> None:
+    log.error("%s: on_dead_letter %s stored without error text.", handler.name, what)

@@ -1,73 +1,79 @@
-"""Running user code inside its middleware: a `def` on this thread, a coroutine on the loop."""
+"""Running user code inside its middleware, and coroutines from a thread."""
 
 import asyncio
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from inspect import isawaitable as is_awaitable
 from typing import Any
 
 from thresher.core.context import BatchContext
 from thresher.core.errors import ConfigError
-from thresher.worker.setup import Middleware
+from thresher.worker.context import Middleware
+
+__all__ = ["call_async", "call_sync", "is_awaitable", "resolve"]
 
 Loop = asyncio.AbstractEventLoop | None
 
 
 def call_sync(
-    call: Callable[[], Any], middleware: Sequence[Middleware], context: BatchContext, loop: Loop
+    call: Callable[[], Any], middleware: Sequence[Middleware], batch: BatchContext, loop: Loop
 ) -> None:
-    failure = None
-    with ExitStack() as stack:
-        for wrap in middleware:
-            manager: Any = wrap(context)
-            if not hasattr(manager, "__enter__"):
-                raise ConfigError("Middleware around a plain def must be a plain context manager.")
-            stack.enter_context(manager)
-        try:
+    failures: list[BaseException] = []
+    try:
+        with ExitStack() as stack:
+            for wrap in middleware:
+                manager: Any = wrap(batch)
+                if not hasattr(manager, "__enter__"):
+                    raise ConfigError(
+                        "Middleware around a plain def must be a plain context manager."
+                    )
+                stack.enter_context(manager)
+            stack.push(_noting(failures))
             resolve(call(), loop)
-        except BaseException as error:
-            failure = error
-            raise
-    if failure is not None:  # middleware that swallows an error must not make it a success
-        raise failure
+        if failures:  # middleware that swallows an error must not make it a success
+            raise failures[0]
+    finally:
+        failures.clear()  # or this frame and the error would keep each other alive
 
 
 async def call_async(
-    call: Callable[[], Any], middleware: Sequence[Middleware], context: BatchContext, timeout: float
+    call: Callable[[], Awaitable[None]], middleware: Sequence[Middleware], batch: BatchContext
 ) -> None:
-    failure = None
-    async with AsyncExitStack() as stack:
-        for wrap in middleware:
-            manager = wrap(context)
-            if isinstance(manager, AbstractAsyncContextManager):
-                await stack.enter_async_context(manager)
-            else:
-                stack.enter_context(manager)
-        try:
-            async with asyncio.timeout(timeout):
-                result = call()
-                if inspect.isawaitable(result):
-                    await result
-        except BaseException as error:
-            failure = error
-            raise
-    if failure is not None:
-        raise failure
+    failures: list[BaseException] = []
+    try:
+        async with AsyncExitStack() as stack:
+            for wrap in middleware:
+                manager = wrap(batch)
+                if isinstance(manager, AbstractAsyncContextManager):
+                    await stack.enter_async_context(manager)
+                else:
+                    stack.enter_context(manager)
+            stack.push(_noting(failures))
+            await call()
+        if failures:
+            raise failures[0]
+    finally:
+        failures.clear()
 
 
 def resolve(result: Any, loop: Loop) -> Any:
     """The result itself, or if it is awaitable, what it gives once the loop has run it."""
-    if not inspect.isawaitable(result):
+    if not is_awaitable(result):
         return result
     assert loop is not None
-    value, error = asyncio.run_coroutine_threadsafe(_catch(result), loop).result()
-    if error is not None:
-        raise error
+    failures: list[BaseException] = []
+    value = asyncio.run_coroutine_threadsafe(_catch(result, failures), loop).result()
+    if failures:
+        raise failures.pop()
     return value
 
 
-async def _catch(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+def _noting(failures: list[BaseException]) -> Callable[..., None]:
+    return lambda _, error, __: None if error is None else failures.append(error)
+
+
+async def _catch(awaitable: Awaitable[Any], failures: list[BaseException]) -> Any:
     try:
-        return await awaitable, None
+        return await awaitable
     except BaseException as error:  # SystemExit in a task would end the caller's loop
-        return None, error
+        failures.append(error)

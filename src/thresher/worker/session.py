@@ -2,16 +2,41 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from contextvars import copy_context
+from traceback import walk_tb
+from typing import Any, TypeVar
 
-from thresher.worker.setup import Setup
+from thresher.worker.context import WorkerContext
 from thresher.worker.threads import start_thread
 from thresher.worker.worker import Worker
 
 log = logging.getLogger("thresher")
+
+
+T = TypeVar("T")
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    """As `asyncio.run`, except that a `SystemExit` in a handler's sub-task fails only its call.
+
+    asyncio gives such an error to whoever awaits the task, but also raises it out of the loop.
+    """
+    with asyncio.Runner() as runner:
+        task = runner.get_loop().create_task(main)
+
+        async def wait() -> T:
+            return await task
+
+        while True:
+            try:
+                return runner.run(wait())
+            except SystemExit as error:
+                codes = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
+                if task.done() or asyncio.Handle._run.__code__ not in codes:  # or a signal's
+                    raise
 
 
 class Session:
@@ -45,21 +70,22 @@ class Session:
             self.worker.run()
             self._result.set_result(None)
         except BaseException as error:
-            if not self.worker.setup.mode.draining:  # else its caller is waiting to hear
+            if not self.worker.context.mode.draining:  # else its caller is waiting to hear
                 log.exception("The worker has stopped.")
             self._result.set_exception(error)
 
 
 @asynccontextmanager
 async def working(
-    setup: Setup,
+    context: WorkerContext,
     lifespan: AbstractAsyncContextManager[Any],
     on_open: Callable[[], None] | None = None,
 ) -> AsyncIterator[Session]:
     """A running worker. Leaving the block lets its calls finish, and then ends the lifespan."""
-    setup.loop = asyncio.get_running_loop()
-    async with lifespan as setup.state:
-        worker = Worker(setup)
+    context.loop = asyncio.get_running_loop()
+    async with lifespan as context.state:
+        context.variables = copy_context()
+        worker = Worker(context)
         await asyncio.to_thread(worker.open)
         if on_open:
             on_open()

@@ -14,7 +14,8 @@ from typing import NamedTuple
 from thresher.clock import Clock
 from thresher.core.errors import StoreError, ThresherError
 from thresher.stores import open_store
-from thresher.stores.records import new_id
+from thresher.stores.queue.batches import new_id
+from thresher.stores.queue.leases import retire
 from thresher.stores.store import Store
 from thresher.worker.totals import Drained
 
@@ -189,7 +190,7 @@ class Supervisor:
         leases = 0
         if self._store and not (child.pulse.finished and not child.pulse.hung):
             with suppress(StoreError):  # then the leases run out by themselves
-                leases = self._store.retire(child.id, child.pulse.hung)
+                leases = retire(self._store.database, child.id, child.pulse.hung)
         if child.replaced and leases and self._draining:
             self._starts.append(0)  # its replacement may have left already
         if child.replaced or self._stopping or (child.pulse.finished and self._draining):

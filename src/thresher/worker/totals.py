@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow
-from thresher.worker.setup import Observer, Report
+from thresher.worker.observer import Observer, Report
 
 
 @dataclass
@@ -28,12 +28,12 @@ class Totals(Observer):
         self.counts = Drained()
         self._lock = threading.Lock()
 
-    def settled(self, report: Report) -> None:
-        verdict = report.settlement.verdict
+    def settled(self, reports: Sequence[Report]) -> None:
+        verdicts = [report.settlement.verdict for report in reports]
         with self._lock:
-            self.counts.handled += len(verdict.handled)
-            self.counts.dead += len(verdict.dead)
-            self.counts.discarded += len(verdict.discarded)
+            self.counts.handled += sum([len(verdict.handled) for verdict in verdicts])
+            self.counts.dead += sum([len(verdict.dead) for verdict in verdicts])
+            self.counts.discarded += sum([len(verdict.discarded) for verdict in verdicts])
 
     def expired(self, handler: AnyHandler, scope: str, count: int) -> None:
         with self._lock:

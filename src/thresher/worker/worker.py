@@ -1,113 +1,122 @@
-"""The worker's loop: claim what is due, hand it to a thread, and wait for a reason to look."""
+"""A worker's threads: one steps the dispatcher, and the others keep its leases and wake it."""
 
-import logging
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
 from thresher.core.errors import StoreError
-from thresher.core.keys import describe_scope
-from thresher.stores import pausing
-from thresher.stores.settle import LeaseLost
+from thresher.stores.admin import pausing
+from thresher.stores.queue import leases
 from thresher.worker.call import Call
+from thresher.worker.consumer import SourceConsumer
+from thresher.worker.context import WorkerContext
+from thresher.worker.dispatcher import Dispatcher
 from thresher.worker.heartbeat import Heartbeat
-from thresher.worker.pump import Pump
-from thresher.worker.scheduler import Scheduler
-from thresher.worker.setup import Report, Setup
-from thresher.worker.story import Story
-from thresher.worker.threads import Pool, start_thread
+from thresher.worker.log import LogObserver
+from thresher.worker.observer import Report
+from thresher.worker.runners import runner_for
+from thresher.worker.threads import start_thread
 from thresher.worker.totals import Totals
-
-log = logging.getLogger("thresher")
 
 STORE_RETRY = 0.5
 # A drain raises once its store has been away for this long. Any other worker waits for ever.
 DRAIN_PATIENCE = 60.0
-RELAY_PATIENCE = 0.05
 PURGE_INTERVAL = 60.0
 # Time for a cancelled coroutine to unwind, or a thread that is only just late to return.
 HUNG_GRACE = 2.0
-# A pump may be stuck on a broker that does not answer. What it holds will be delivered again.
-PUMP_GRACE = 5.0
+HUNG_CHECK_INTERVAL = 0.25
+# A consumer may be stuck on a broker that does not answer. What it holds will be delivered again.
+CONSUMER_GRACE = 5.0
+# How long a worker that is stopping waits for a transaction that holds a follow-up's id.
+CONTENDED_GRACE = 30.0
 
 
 class Worker:
     """`open`, then `run` on a thread of its own. The rest may be called from anywhere."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, context: WorkerContext) -> None:
         self._totals = Totals()
-        self._story = Story()
-        setup.observers = [self._totals, self._story, *setup.observers]
-        self.setup = setup
+        self._log = LogObserver()
+        context.observers = [self._totals, self._log, *context.observers]
+        self.context = context
         self.counts = self._totals.counts
-        self._store = setup.store
-        self._database = setup.store.database
+        self._store = context.store
+        self._database = context.store.database
         self._clock = self._database.clock
-        self._scheduler = Scheduler(setup)
-        self._scheduling = threading.Lock()
         self._wake = threading.Event()
         self._stopping = threading.Event()
-        self._heartbeat = Heartbeat(setup, self._wake.set)
-        self._pools = {handler.name: Pool(handler.name) for handler in setup.handlers}
-        self._pumps = [Pump(setup, i, self._wake.set, self._stopping) for i in setup.intakes]
-        self._finished: deque[tuple[Call, Report | None]] = deque()
-        self._strays = False  # the store may hold leases that no call here stands for
-        self._unsettled: list[str] = []  # those of them whose calls ran
+        self._heartbeat = Heartbeat(context, self._wake.set)
+        self._consumers = [
+            SourceConsumer(context, intake, self._wake.set, self._stopping)
+            for intake in context.intakes
+        ]
+        self._dispatcher: Dispatcher
+        self._unheard = False  # an exchange may have committed without our hearing of it
         self._store_down_since: float | None = None
         self._linger_until = 0.0
+        self._checked_at = 0.0
 
     def open(self) -> None:
         """Reach the store, so that a wrong set-up fails at once."""
+        context = self.context
         self._heartbeat.beat()
-        self.setup.mode = self.setup.mode._replace(started_at=self._store.now())
-        for queue in self.setup.queues:
-            pausing.skip_waits(self._database, queue, self.setup.mode)
-        self._story.stranded(self._store.stranded(self.setup.queues))
+        context.mode = context.mode._replace(started_at=self._store.now())
+        for queue in context.queues:
+            pausing.skip_waits(self._database, queue, context.mode)
+        self._log.stranded(self._store.stranded(context.queues))
+        self._dispatcher = Dispatcher(context, self._wake_once)
 
     def stop(self) -> None:
-        """Claim no more. `run` returns when the running calls have been settled."""
+        """Lease no more. `run` returns when the running calls have been settled."""
         self._stopping.set()
+        self._dispatcher.halt()
         self._wake.set()
 
     def calls(self) -> list[Call]:
-        ended = [call for call, _ in list(self._finished)]  # but not yet collected
-        return [call for call in list(self._scheduler.running.values()) if call not in ended]
+        return self._dispatcher.calls()
 
     def hung_calls(self) -> list[Call]:
         return [call for call in self.calls() if call.overdue_by() > HUNG_GRACE]
 
     def run(self) -> None:
-        setup = self.setup
-        self._database.identify(setup.id, setup.lease)
+        context = self.context
+        self._database.tag_connection(context.id, context.lease)
         with ExitStack() as stack:
             stack.callback(self._retire)
             chores = [self._heartbeat.run, self._keep_up]
-            if not setup.mode.draining:
+            if not context.mode.draining:
                 chores.append(partial(self._database.watch, self._wake.set))
             ended = threading.Event()
             for chore in chores:
                 stack.callback(self._start("chores", partial(chore, ended)).join)
             stack.callback(ended.set)
-            for pump in self._pumps:
-                stack.callback(self._start("source", pump.run).join, PUMP_GRACE)
+            for consumer in self._consumers:
+                stack.callback(self._start("source", consumer.run).join, CONSUMER_GRACE)
+            for calls in self._dispatcher.queues.values():
+                runner = runner_for(context, calls)
+                calls.wake_runner = runner.wake
+                stack.callback(runner.close)
             stack.callback(self._finish_calls)
             self._loop()
-        if setup.mode.draining:
-            self.counts.left = self._store.count_pending(setup.queues)
-            self.counts.unread_sources = sum(pump.gave_up for pump in self._pumps)
+        if context.mode.draining:
+            self.counts.left = self._store.count_pending(context.queues)
+            self.counts.unread_sources = sum(consumer.gave_up for consumer in self._consumers)
 
     def _start(self, name: str, job: Callable[[], None]) -> threading.Thread:
         """On a thread whose transactions end with the lease, so a frozen worker stalls no other."""
 
         def run() -> None:
-            self._database.identify(self.setup.id, self.setup.lease)
+            self._database.tag_connection(self.context.id, self.context.lease)
             job()
 
         return start_thread(name, run)
+
+    def _wake_once(self) -> None:
+        if not self._wake.is_set():  # thousands of calls may end between two steps
+            self._wake.set()
 
     def _loop(self) -> None:
         woken_at = time.monotonic()
@@ -116,162 +125,119 @@ class Worker:
                 self._wake.clear()
                 woken_at = time.monotonic()
             try:
-                with self._scheduling:
-                    wait = self._dispatch()
-                    idle = self.setup.mode.draining and not self._scheduler.running
+                wait = self._step(leasing=True)
+                idle = self.context.mode.draining and self._dispatcher.is_idle
+                wait = self._drain_wait(wait) if idle else wait
                 fed = idle and wait == math.inf and self._is_being_fed()
             except StoreError as error:
-                self._strays = True  # a claim may have committed unheard
                 self._store_failed(error)
                 self._stopping.wait(STORE_RETRY)
                 continue
-            if not self._scheduler.running:  # or else a settlement will show it
-                self._store_answered()
             if fed or not idle:
-                self._story.hung(self.hung_calls())
-                poll = self._database.poll_interval(time.monotonic() - woken_at)
-                self._wake.wait(min(wait, poll))
-            elif wait < math.inf:
-                self._clock.wait(self._wake, wait)
-            else:
+                self._wake.wait(
+                    min(wait, self._database.poll_interval(time.monotonic() - woken_at))
+                )
+            elif wait == math.inf:
                 return
+            elif wait:
+                self._clock.wait(self._wake, wait)
 
-    def _dispatch(self) -> float:
-        """Start all that is due. Returns the seconds until more is."""
-        setup, scheduler = self.setup, self._scheduler
-        self._collect()
-        self._release_strays()
-        while not self._stopping.is_set() and (call := scheduler.claim()):
-            name = call.handler.name
-            self._pools[name].submit(partial(self._work, call), scheduler.busy[name])
-            if self._finished:
-                return 0
-        now = self._clock.monotonic()
-        wait = max(0, scheduler.next_at - now)
-        if not setup.mode.draining or scheduler.running:
-            return wait
+    def _finish_calls(self) -> None:
+        self.stop()
+        give_up_at = math.inf
+        while not self._dispatcher.is_idle:
+            self._wake.clear()
+            try:
+                wait = self._step(leasing=False)
+            except StoreError:
+                give_up_at = wait = 0
+            if self._dispatcher.is_contended:
+                give_up_at = min(give_up_at, time.monotonic() + CONTENDED_GRACE)
+            if time.monotonic() > give_up_at:
+                self._dispatcher.abandon()
+                give_up_at = math.inf
+            if not self._dispatcher.is_idle:
+                self._wake.wait(min(wait, 1))
+
+    def _step(self, leasing: bool) -> float:
+        """Returns the seconds until the next step is due."""
+        dispatcher = self._dispatcher
+        if time.monotonic() > self._checked_at + HUNG_CHECK_INTERVAL:
+            self._checked_at = time.monotonic()
+            self._log.hung(self.hung_calls())
+        self._release_unheard()
+        self._unheard = True
+        reports = dispatcher.step(leasing)
+        self._unheard = False
+        if self._store_down_since is not None and (reports or dispatcher.is_idle):
+            self._store_down_since = None
+            self._log.store_is_back()
+        for report in reports if self.context.mode.draining else ():
+            if report.settlement.verdict.backoff_until is not None:
+                self._linger(report)
+        return max(0, dispatcher.next_at - self._clock.monotonic())
+
+    def _linger(self, report: Report) -> None:
+        """A drain sits out the first backoffs of `Outcome.retry`, as it does attempts."""
+        wait = (report.settlement.verdict.backoff_until or 0) - report.change.at
+        self._linger_until = max(self._linger_until, self._clock.monotonic() + wait)
+
+    def _drain_wait(self, wait: float) -> float:
+        """How long a drain with no call waits for more. It ends if that is for ever."""
+        context, now = self.context, self._clock.monotonic()
+        if not wait:
+            return 0
         if self._linger_until:
             wait = min(wait, max(0, self._linger_until - now))
             self._linger_until = self._linger_until if self._linger_until > now else 0
         # A batch whose worker may be dead can still be finished, once its lease has run out.
-        if self._store.has_unconfirmed_leases(setup.id, setup.queues, setup.mode.started_at):
+        if leases.any_unconfirmed(
+            self._database, context.id, context.queues, context.mode.started_at
+        ):
             if self._clock.virtual:
                 self._heartbeat.beat()
             wait = min(wait, self._heartbeat.interval / 4)
         return wait
 
-    def _release_strays(self) -> None:
-        if self._strays:
-            self._store.release(self.setup.id, self._scheduler.running, self._unsettled)
-            self._strays, self._unsettled = False, []
+    def _release_unheard(self) -> None:
+        if self._unheard:
+            known = {call.lease.id for call in self.calls()} | self._dispatcher.abandoned
+            leases.release_unknown(self._database, self.context.id, known)
+            self._unheard = False
 
     def _is_being_fed(self) -> bool:
         """Whether a source may yet give a drain more. With a full store and no call, none can."""
-        if any(not pump.finished and not pump.is_full() for pump in self._pumps):
+        if any(not consumer.finished and not consumer.is_full() for consumer in self._consumers):
             return True
-        return bool(self._pumps) and self._wake.is_set()  # a pump stored since the last claim
-
-    def _collect(self) -> None:
-        while self._finished:
-            call, report = self._finished.popleft()
-            self._scheduler.finish(call, report)
-            if report is None:
-                self._strays = True
-                self._unsettled.append(call.lease.id)
-            elif (until := report.settlement.verdict.backoff_until) is not None:
-                wait = until - report.change.at
-                self._linger_until = max(self._linger_until, self._clock.monotonic() + wait)
-
-    def _work(self, call: Call | None) -> None:
-        self._database.identify(self.setup.id, self.setup.lease)
-        while call:
-            call = self._perform(call)
-
-    def _perform(self, call: Call) -> Call | None:
-        """Run and settle the call. Returns the next for this thread, if it has leased one."""
-        report = following = None
-        where = partial(describe_scope, call.lease.queue, call.lease.scope)
-        try:
-            call.execute()
-            following = self._relay(call)
-            if report := self._commit(call):
-                for observer in self.setup.observers:
-                    observer.settled(report)
-        except LeaseLost:
-            log.warning("%s: another worker took over a batch, so this result is void.", where())
-        except Exception:
-            log.exception("%s: a batch could not be settled.", where())
-        if not following:
-            self._finished.append((call, report))
-        has_room = self._scheduler.busy[call.handler.name] < call.handler.concurrency
-        if not following or has_room or (report and report.settlement.follow_ups):
-            self._wake.set()
-        return following
-
-    def _relay(self, call: Call) -> Call | None:
-        """In a backlog, this spares each batch one commit and two changes of thread."""
-        if not call.went_plainly or not self._scheduling.acquire(timeout=RELAY_PATIENCE):
-            return None
-        try:
-            return None if self._stopping.is_set() else self._scheduler.relay(call)
-        except StoreError:
-            self._strays = True  # the claim may have committed unheard
-            return None
-        finally:
-            self._scheduling.release()
-
-    def _commit(self, call: Call) -> Report | None:
-        """The handler has run, so keep its result for as long as the worker lives."""
-        while True:
-            try:
-                report = call.commit()
-                self._store_answered()
-                return report
-            except StoreError as error:
-                if self._stopping.is_set():
-                    return None
-                self._store_down_since = self._store_down_since or time.monotonic()
-                self._story.store_failed(error)
-                self._stopping.wait(STORE_RETRY)
+        return bool(self._consumers) and self._wake.is_set()  # one stored since the last claim
 
     def _store_failed(self, error: StoreError) -> None:
         since = self._store_down_since = self._store_down_since or time.monotonic()
         too_long = time.monotonic() > since + DRAIN_PATIENCE
         # On SQLite, a handler of this very worker may be what holds the store.
         at_work = any(call.running_since is not None for call in self.calls())
-        if self.setup.mode.draining and too_long and not at_work:
+        if self.context.mode.draining and too_long and not at_work:
             raise error
-        self._story.store_failed(error)
-
-    def _store_answered(self) -> None:
-        if self._store_down_since is not None:
-            self._store_down_since = None
-            self._story.store_is_back()
+        self._log.store_failed(error)
 
     def _keep_up(self, ended: threading.Event) -> None:
         purged_at, settled = -math.inf, 0
         while True:
             last = ended.wait(1)
             with suppress(StoreError):
-                for observer in self.setup.observers:
+                for observer in self.context.observers:
                     observer.flush(self._store)
                 before, settled = settled, self.counts.handled + self.counts.discarded
                 if not last:
                     self._database.tidy(settled - before)
                 if time.monotonic() > purged_at + PURGE_INTERVAL and not self._store_down_since:
                     purged_at = time.monotonic()
-                    self._store.purge(self.setup.queues)
+                    self._store.purge(self.context.queues)
             if last:
                 return
 
-    def _finish_calls(self) -> None:
-        self._stopping.set()
-        for pool in self._pools.values():
-            pool.close()
-        self._collect()
-
     def _retire(self) -> None:
-        self._database.end_loans(self.setup.loop)
+        self._database.close_handler_connections(self.context.loop)
         with suppress(StoreError):  # then its leases run out by themselves
-            self._release_strays()
-            self._store.retire(self.setup.id)
+            self._release_unheard()
+            leases.retire(self._database, self.context.id)

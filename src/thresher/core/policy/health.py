@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from thresher.core.policy import throttling
-from thresher.core.policy.state import Batch, Health, Kind, Lease, Run, Signal, Verdict
+from thresher.core.policy.state import WELL, Batch, Health, Kind, Lease, Run, Signal, Verdict
 from thresher.core.policy.throttling import MAX_WAIT, MEMORY, PATIENCE
 
 DOWN_AFTER = 60
@@ -26,6 +26,8 @@ def ended(
     health: Health, queue: Health, lease: Lease, verdict: Verdict, size: int, now: float
 ) -> tuple[Health, Health]:
     """The scope's and the handler's health after a call."""
+    if health is queue is WELL and verdict.signal is Signal.PASSED and lease.kind is Kind.FRESH:
+        return health, queue
     health, queue = _learn(health, lease, verdict, now), _learn(queue, lease, verdict, now)
     if verdict.pause is not None:
         until = now + verdict.pause

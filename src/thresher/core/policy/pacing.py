@@ -7,14 +7,13 @@ from msgspec.structs import replace
 
 from thresher.core.policy import breaker
 from thresher.core.policy.health import DOWN_AFTER
-from thresher.core.policy.state import Health, Kind, Policy, Scope
+from thresher.core.policy.state import WELL, Health, Kind, Policy, Scope
 from thresher.core.policy.throttling import LONG_RUN, MAX_WAIT, patience, throttle
 
 PROBE_PRIORITY = 5  # for this long, a batch that has failed goes before new ones
 FAILURES_PER_SUSPECT_TURN = 4
 DRAIN_PATIENCE = 3  # how long a drain waits for an open breaker
 
-_WELL = Health()
 _TURNS = [Kind.FRESH, Kind.RESUME, Kind.SUSPECT, Kind.CANARY]
 
 
@@ -31,7 +30,7 @@ def plan(scope: Scope, queue: Health, policy: Policy, now: float) -> NextCall | 
     # The usual case comes first, because a survey asks this of thousands of scopes.
     only_new = scope.resume_at is None and scope.suspect_at is None and scope.oldest is not None
     held = queue.run.since or queue.throttle or paused_until
-    if only_new and not held and scope.health == _WELL:
+    if only_new and not held and scope.health == WELL:
         return NextCall(ripe_at(scope, policy, now), Kind.FRESH)
     due = _due(scope, policy, now)
     calls = [NextCall(due[kind], kind) for kind in _order(scope, queue, policy, now) if kind in due]
@@ -51,6 +50,16 @@ def plan(scope: Scope, queue: Health, policy: Policy, now: float) -> NextCall | 
     return NextCall(max(at, paused_until), kind)
 
 
+def flows_freely(scope: Scope, queue: Health, policy: Policy, now: float) -> bool:
+    """Whether any number of new batches may be leased, with no other kind of call between them."""
+    health = scope.health
+    if throttle(queue, now) or breaker.is_open(queue, policy) or scope.resume_at is not None:
+        return False
+    paced = health.run.failures or throttle(health, now) or health.size_limit or health.canaries
+    suspect_is_due = scope.suspect_at is not None and scope.suspect_at <= now
+    return not (paced or suspect_is_due) and health.last_kind is Kind.FRESH
+
+
 def ripe_at(scope: Scope, policy: Policy, now: float) -> float:
     """When the scope's ready rows have waited long enough."""
     assert scope.oldest is not None
@@ -63,7 +72,8 @@ def began(
     scope: Scope, queue: Health, kind: Kind, policy: Policy, now: float, random: Random
 ) -> tuple[Health, Health]:
     """The scope's and the handler's health once a call has been leased."""
-    if kind not in _TURNS:
+    untroubled = scope.health is WELL and not (queue.run.since or queue.throttle)
+    if kind not in _TURNS or (untroubled and kind is Kind.FRESH):
         return scope.health, queue
     health = breaker.began(scope.health, scope, policy, now, random)
     run = health.run

@@ -1,8 +1,10 @@
 """What the policy is given, and what it remembers. `Batch` and `Health` are stored as JSON."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
@@ -140,6 +142,9 @@ class Health(Struct, frozen=True, omit_defaults=True):
     error: str | None = None
 
 
+WELL = Health()
+
+
 class Scope(Struct, frozen=True):
     """What a scope has to offer. A time is None where there is nothing of that kind."""
 
@@ -166,16 +171,17 @@ class Fate(Enum):
 class Lease(Struct):
     """The right to make one call, and all that is needed to judge it."""
 
-    id: str
+    id: str  # the calls that were claimed together share it
     queue: str
     scope: str
     kind: Kind
     batch: Batch
     rows: list[Row]  # the members of the call, in queue order
-    keys: dict[int, str]  # under `order_by`, the keys of all the batch's members
+    keys: Mapping[int, str]  # under `order_by`, the keys of all the batch's members
     began_at: float
     health: Health  # the scope's and the handler's, as the call began
     queue_health: Health
+    start_by: float | None = None  # set if it was leased ahead of a free slot
     peers: int = 0  # the scope's other suspects with the batch's error
     fate: Fate = Fate.CRASHED  # with RECOVER
 
@@ -212,19 +218,22 @@ class Death(NamedTuple):
     reason: str
 
 
+_NONE: Mapping[int, Any] = MappingProxyType({})
+
+
 class Verdict(Struct, frozen=True):
     """The fate of every member of a batch after one call."""
 
     signal: Signal = Signal.NOTHING
     counted: bool = True  # whether the call adds to its members' attempts
     error: BaseException | None = None
-    handled: list[int] = field(default_factory=list)
-    discarded: list[int] = field(default_factory=list)
-    dead: dict[int, Death] = field(default_factory=dict)
-    retry: dict[int, float] = field(default_factory=dict)  # when each is due
+    handled: Sequence[int] = ()
+    discarded: Sequence[int] = ()
+    dead: Mapping[int, Death] = _NONE
+    retry: Mapping[int, float] = _NONE  # when each is due
     backoff_until: float | None = None  # of retries that a drain sits out, as it does attempts
-    requeued: list[int] = field(default_factory=list)
-    batches: list[Batch] = field(default_factory=list)
+    requeued: Sequence[int] = ()
+    batches: Sequence[Batch] = ()
     pause: float | None = None
     pause_all: bool = False
     retry_after: float = 0

@@ -11,7 +11,17 @@ from thresher.core.messages import Members
 from thresher.core.ordering import followers, without
 from thresher.core.policy import suspects
 from thresher.core.policy.probing import most_calls
-from thresher.core.policy.state import Batch, Death, Fate, Lease, Policy, Signal, Suspicion, Verdict
+from thresher.core.policy.state import (
+    Batch,
+    Death,
+    Fate,
+    Kind,
+    Lease,
+    Policy,
+    Signal,
+    Suspicion,
+    Verdict,
+)
 from thresher.core.policy.throttling import MAX_WAIT, MEMORY, patience, throttle
 from thresher.core.rules import Action, Method, Poison, RetryLater, Rule
 
@@ -22,6 +32,13 @@ MAX_RETRY_AFTER = 3600
 CANARY_REPEATS = 0.6
 # Further attempts behind a rate limit, where a call that follows a pass often fails.
 LIMITED_ATTEMPTS = 3
+
+
+def passed(lease: Lease) -> Verdict | None:
+    """A short cut for `Judge.returned`: the verdict on a new batch that was simply handled."""
+    if lease.kind is not Kind.FRESH or lease.batch.suspicions:
+        return None
+    return Verdict(Signal.PASSED, handled=[row.seq for row in lease.rows])
 
 
 class Judge:
@@ -94,6 +111,12 @@ class Judge:
         if rule and rule.action is not Action.RETRY:
             return self.raised(error)
         return replace(self._failed(error, rule, crashed=True), error=error)
+
+    def given_back(self) -> Verdict:
+        """It was leased ahead, and never started."""
+        if self._batch.suspicions:  # which its rows do not record
+            return Verdict(counted=False, batches=[self._batch])
+        return Verdict(counted=False, requeued=self._members)
 
     def removed(self, dead: Mapping[int, Death]) -> Verdict:
         """These members are known to be bad, and the others run again at once."""

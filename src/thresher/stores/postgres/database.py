@@ -4,42 +4,41 @@ import select
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import psycopg
-from psycopg.sql import Literal
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from thresher.clock import Clock
 from thresher.core.errors import ConfigError, StoreError
 from thresher.core.signatures import Need
 from thresher.stores.postgres import schema
-from thresher.stores.postgres.loan import PostgresLoan, finish
-from thresher.stores.postgres.transaction import PLANNER, USE_INDEXES, Execute, PostgresTransaction
+from thresher.stores.postgres.handler_transaction import PostgresHandlerTransaction, finish
+from thresher.stores.postgres.pipeline import Pipeline
+from thresher.stores.postgres.transaction import (
+    PLANNER,
+    Execute,
+    PipelinedTransaction,
+    PostgresTransaction,
+    set_locally,
+)
 from thresher.stores.protocol import Contended, Record
 
 Connection = psycopg.Connection[Any]
 
 POOL_SIZE = 8
-# How many of those may wait for a queue's lock. If a frozen worker holds it, the heartbeat needs a
-# connection to keep this worker's leases and to end that one's transaction.
-LOCK_WAITERS = 5
 CONNECT_TIMEOUT = 5.0
 LOCK_TIMEOUT = 30.0
-HURRY = 0.1
+NOWAIT_TIMEOUT = 0.1
 # A commit that notifies takes a cluster-wide lock, so a process does it at most this often.
 # A worker polls faster than this just after it has been woken, and so misses nothing.
 NOTIFY_INTERVAL = 0.02
 SLOWEST_POLL = 0.2
 VACUUM_EVERY = 100_000
-# Durable must not depend on the server's defaults, nor the queue's lock on a newer snapshot.
-_SETTINGS = (
-    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-    "SELECT set_config('synchronous_commit', 'on', true) "
-    "WHERE current_setting('synchronous_commit') = 'off'"
-)
+# The queue's lock needs a newer snapshot for each statement, whatever the server's default.
+_ISOLATION = "ISOLATION LEVEL READ COMMITTED"
 # For reports, which scan and sort.
 _FREE_PLANNER = "; ".join(f"SET LOCAL {name} TO DEFAULT" for name in PLANNER)
 
@@ -55,9 +54,8 @@ class Postgres:
         self._channel = f"thresher {self.address.schema}"
         self._pool: ConnectionPool[Connection] | None = None
         self._opening = threading.Lock()
-        self._lock_waiters = threading.Semaphore(LOCK_WAITERS)
         self._thread = threading.local()
-        self._idle_loans: dict[tuple[Need, Any], list[PostgresLoan]] = {}
+        self._handler_connections: dict[tuple[Need, Any], list[PostgresHandlerTransaction]] = {}
         self._cursors: dict[Connection, psycopg.Cursor[Any]] = {}
         self._direct = False
         self._durable_by_default = False
@@ -67,27 +65,23 @@ class Postgres:
     @contextmanager
     def read(self) -> Iterator[PostgresTransaction]:
         with self._connection() as connection:
-            connection.execute(
-                f"BEGIN ISOLATION LEVEL READ COMMITTED; {_FREE_PLANNER}", prepare=False
-            )
+            connection.execute(f"BEGIN {_ISOLATION}; {_FREE_PLANNER}", prepare=False)
             yield self._on(connection)
             connection.commit()
 
-    def look(self) -> AbstractContextManager[PostgresTransaction]:
+    def read_indexed(self) -> AbstractContextManager[PostgresTransaction]:
         # Behind a pooler, settings last only for a transaction.
         return self._autocommit() if self._direct else self.write()
 
     @contextmanager
-    def write(self, queue: str | None = None, hurry: bool = False) -> Iterator[PostgresTransaction]:
-        with (
-            nullcontext() if queue is None else self._turn_to_lock(),
-            self._connection() as connection,
-        ):
+    def write(
+        self, queue: str | None = None, nowait: bool = False
+    ) -> Iterator[PostgresTransaction]:
+        with self._connection() as connection:
             tx = self._on(connection)
-            patience = f"SET LOCAL lock_timeout = {(HURRY if hurry else LOCK_TIMEOUT) * 1000:.0f}"
-            planner = "" if self._direct else USE_INDEXES
+            settings = self._own_settings(NOWAIT_TIMEOUT if nowait else LOCK_TIMEOUT)
             # With no parameters, several statements can share one round trip.
-            begin = f"BEGIN; {self._settings(0)}; {patience}; {planner}; {tx.opening(queue)}"
+            begin = f"BEGIN {_ISOLATION}; {settings}; {tx.opening(queue)}"
             cursor = connection.execute(begin, prepare=False)
             while cursor.nextset():
                 pass
@@ -96,13 +90,31 @@ class Postgres:
             connection.commit()
 
     @contextmanager
-    def publish(self, single_statement: bool, hurry: bool = False) -> Iterator[PostgresTransaction]:
+    def exchange(self, queue: str) -> Iterator[PostgresTransaction]:
+        with self._connection() as connection:
+            try:
+                with connection.pipeline() as mode:
+                    pipeline = Pipeline(connection, mode.sync)
+                    pipeline.send(f"BEGIN {_ISOLATION}", None)
+                    pipeline.send(self._own_settings(LOCK_TIMEOUT), None)
+                    yield PipelinedTransaction(
+                        pipeline.send, self.address.schema, self.clock, queue
+                    )
+                    pipeline.send("COMMIT", None)
+                pipeline.collect()
+            except (psycopg.errors.DeadlockDetected, psycopg.errors.LockNotAvailable) as error:
+                raise Contended(str(self.explain(error))) from error
+
+    @contextmanager
+    def publish(
+        self, single_statement: bool, nowait: bool = False
+    ) -> Iterator[PostgresTransaction]:
         quick = single_statement and self._durable_by_default
-        with self._autocommit() if quick else self.write(hurry=hurry) as tx:
+        with self._autocommit() if quick else self.write(nowait=nowait) as tx:
             try:
                 yield tx
             except (psycopg.errors.DeadlockDetected, psycopg.errors.LockNotAvailable) as error:
-                if hurry or isinstance(error, psycopg.errors.DeadlockDetected):
+                if nowait or isinstance(error, psycopg.errors.DeadlockDetected):
                     raise Contended(str(self.explain(error))) from error
                 raise
         if self._direct and time.monotonic() > self._notified_at + NOTIFY_INTERVAL:
@@ -111,25 +123,27 @@ class Postgres:
                 tx.run("notify", channel=self._channel)
 
     @contextmanager
-    def lend(self, need: Need, timeout: float, loop: Any) -> Iterator[PostgresLoan]:
+    def handler_transaction(
+        self, need: Need, timeout: float, loop: Any
+    ) -> Iterator[PostgresHandlerTransaction]:
         # Apart from the pool, so that slow handlers cannot starve the heartbeat.
-        idle = self._idle_loans.setdefault((need, loop), [])
-        loan = self._take_idle(idle) or self._new_loan(need, loop)
+        idle = self._handler_connections.setdefault((need, loop), [])
+        handler_tx = self._take_idle(idle) or self._connect_handler(need, loop)
         try:
-            with loan.opened(self._settings(timeout)):
-                yield loan
+            with handler_tx.opened(f"SET TRANSACTION {_ISOLATION}; {self._settings(timeout)}"):
+                yield handler_tx
         finally:
-            idle.append(loan)
+            idle.append(handler_tx)
 
-    def end_loans(self, loop: Any) -> None:
+    def close_handler_connections(self, loop: Any) -> None:
         for need in Need:
-            for loan in self._idle_loans.pop((need, loop), []):
-                loan.close()
+            for handler_tx in self._handler_connections.pop((need, loop), []):
+                handler_tx.close()
 
-    def refuse_inside_loan(self) -> None:
+    def refuse_inside_handler_transaction(self) -> None:
         """A publish has its own connection, and waits for nothing."""
 
-    def identify(self, worker: str, lease: float) -> None:
+    def tag_connection(self, worker: str, lease: float) -> None:
         self._thread.worker = (worker, lease)
 
     def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:
@@ -152,7 +166,7 @@ class Postgres:
         self._unvacuumed += settled
         if self._unvacuumed >= VACUUM_EVERY:
             self._unvacuumed = 0
-            tables = ", ".join(f'"{self.address.schema}".{t}' for t in ("messages", "batches"))
+            tables = ", ".join(f'"{self.address.schema}".{t}' for t in ("messages", "leases"))
             with self._connection() as connection:
                 connection.execute(f"VACUUM (SKIP_LOCKED, TRUNCATE false) {tables}", prepare=False)
 
@@ -201,24 +215,23 @@ class Postgres:
         execute = partial(_execute, cursor)
         return PostgresTransaction(execute, self.address.schema, self.clock, cursor.copy)
 
-    def _settings(self, handler_timeout: float) -> str:
-        """The last two end a worker's transaction if the worker freezes or is cut off."""
+    def _settings(self, handler_timeout: float, **others: str) -> str:
+        """A statement that makes the transaction durable, and ends it if its worker freezes."""
         worker, lease = getattr(self._thread, "worker", ("", 30))
-        patience = max(lease, 10) + handler_timeout
-        name = Literal(f"thresher {worker}".strip()).as_string()
+        patience = min(max(lease, 10) + handler_timeout, 2e6)
+        settings = set_locally(
+            application_name=f"thresher {worker}".strip(),
+            idle_in_transaction_session_timeout=f"{patience * 1000:.0f}",
+            **others,
+        )
         return (
-            f"{_SETTINGS}; SET LOCAL application_name = {name}; "
-            f"SET LOCAL idle_in_transaction_session_timeout = {min(patience, 2e6) * 1000:.0f}"
+            f"{settings}, CASE WHEN current_setting('synchronous_commit') = 'off' "
+            "THEN set_config('synchronous_commit', 'on', true) END"
         )
 
-    @contextmanager
-    def _turn_to_lock(self) -> Iterator[None]:
-        if not self._lock_waiters.acquire(timeout=CONNECT_TIMEOUT):
-            raise self.explain(PoolTimeout())
-        try:
-            yield
-        finally:
-            self._lock_waiters.release()
+    def _own_settings(self, lock_timeout: float) -> str:
+        planner = {} if self._direct else PLANNER  # behind a pooler, no setting lasts
+        return self._settings(0, lock_timeout=f"{lock_timeout * 1000:.0f}", **planner)
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
@@ -283,19 +296,21 @@ class Postgres:
     def _connect(self) -> Connection:
         return psycopg.connect(**self.address.options, autocommit=True, prepare_threshold=None)
 
-    def _take_idle(self, idle: list[PostgresLoan]) -> PostgresLoan | None:
+    def _take_idle(
+        self, idle: list[PostgresHandlerTransaction]
+    ) -> PostgresHandlerTransaction | None:
         with suppress(IndexError):
-            while _has_hung_up((loan := idle.pop()).connection):
-                loan.close()
-            return loan
+            while _has_hung_up((handler_tx := idle.pop()).connection):
+                handler_tx.close()
+            return handler_tx
         return None
 
-    def _new_loan(self, need: Need, loop: Any) -> PostgresLoan:
+    def _connect_handler(self, need: Need, loop: Any) -> PostgresHandlerTransaction:
         driver = psycopg.Connection if need is Need.PSYCOPG else psycopg.AsyncConnection
         threshold = 5 if self._direct else None
         try:
             opening = driver.connect(**self.address.options, prepare_threshold=threshold)
-            return PostgresLoan(finish(opening, loop), loop, self.transaction)
+            return PostgresHandlerTransaction(finish(opening, loop), loop, self.transaction)
         except psycopg.Error as error:
             raise self.explain(error) from error
 

@@ -21,11 +21,11 @@ INSERT INTO thresher_messages (queue, scope, state, place, wake_at, id, kind, ke
     sent_at, expires_at, headers, body)
 SELECT d.queue, d.scope, CASE WHEN d.delay IS NULL THEN 'ready' ELSE 'scheduled' END,
     (SELECT place FROM clock) + coalesce(d.delay, 0), (SELECT now FROM clock) + d.delay,
-    d.id, d.kind, d.key, d.weight, d.token, coalesce(d.sent_at, (SELECT now FROM clock)),
+    d.id, d.kind, d.key, d.weight, d.dedupe_key, coalesce(d.sent_at, (SELECT now FROM clock)),
     (SELECT now FROM clock) + d.expires_in, d.headers, decode(d.body, 'base64')
 FROM json_to_recordset(CAST(:drafts AS json)) AS d (
     queue text, scope text, id text, kind text, body text, key text, weight double precision,
-    headers text, token text, delay double precision, expires_in double precision,
+    headers text, dedupe_key text, delay double precision, expires_in double precision,
     sent_at double precision
 )
 
@@ -42,14 +42,28 @@ SELECT current_database(), CAST(date_part('epoch', pg_postmaster_start_time()) *
 -- name: notify
 SELECT pg_notify(:channel, '')
 
+-- name: each_scope
+SELECT found.*, wanted.value FROM EACH(:scopes) AS wanted, LATERAL (OF_ONE_SCOPE) AS found LIMIT :total
+
+-- name: ready_again
+state = 'ready'
+
+-- name: past_the_removed
+
 -- name: unblock
-UPDATE thresher_messages SET state = 'ready' WHERE seq IN SELECTED(
-    SELECT m.seq FROM EACH(:keys) AS keys, LATERAL (
+WITH keys AS MATERIALIZED (
+    {blocked_keys}
+)
+UPDATE thresher_messages SET {ready_again} WHERE seq IN SELECTED(
+    SELECT m.seq FROM keys, LATERAL (
         SELECT seq FROM thresher_messages
-        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = keys.value
-        ORDER BY place, seq LIMIT :each
+        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = keys.key
+        ORDER BY place, seq LIMIT greatest(1, :total / (SELECT greatest(1, count(*)) FROM keys))
     ) AS m
 )
+
+-- name: stop_waiting
+SELECT set_config('lock_timeout', '20', true)
 
 -- name: end_transactions
 -- A frozen or unreachable worker may hold a queue's lock, or the rows that its handler wrote.
@@ -57,6 +71,5 @@ SELECT pg_terminate_backend(pid) FROM pg_stat_activity
 WHERE usename = current_user AND pid <> pg_backend_pid() AND application_name = ANY(ARRAY(
     SELECT 'thresher ' || id FROM thresher_workers WHERE expires_at < NOW()
     UNION
-    SELECT 'thresher ' || owner FROM thresher_batches
-    WHERE state = 'running' AND due_at < NOW() AND owner NOT IN (SELECT id FROM thresher_workers)
+    SELECT 'thresher ' || owner FROM thresher_leases WHERE {is_orphan}
 ))

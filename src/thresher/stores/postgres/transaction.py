@@ -4,38 +4,51 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
+
+from msgspec import Struct
 
 from thresher.clock import Clock
 from thresher.core.messages import Draft
 from thresher.stores import sql
-from thresher.stores.protocol import Fetch, Record
+from thresher.stores.protocol import Fetch, Pending, Record
 
 # Sends one statement with pyformat parameters, and returns its rows.
 Execute = Callable[[str, dict[str, Any]], list[Record]]
 
 # The tables swing between empty and huge, so their statistics mislead the planner. Every statement
-# of a survey, claim or settlement has an index made for it, and needs planning only once.
+# of a scan, claim or settlement has an index made for it, and needs planning only once.
 PLANNER = {
     "enable_seqscan": "off",
     "enable_sort": "off",
     "enable_bitmapscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
     "jit": "off",
     "plan_cache_mode": "force_generic_plan",
 }
-USE_INDEXES = "SELECT " + ", ".join(f"set_config('{n}', '{v}', true)" for n, v in PLANNER.items())
+
+
+def set_locally(**settings: str) -> str:
+    """One statement for all of them. The values are Thresher's own, and need no escaping."""
+    return "SELECT " + ", ".join(f"set_config('{n}', '{v}', true)" for n, v in settings.items())
 
 
 @cache
 def statements(schema: str) -> dict[str, str]:
     elements = r"json_array_elements_text(CAST(\1 AS json))"
-    return sql.load_statements(
+    records = r"(SELECT * FROM json_to_recordset(CAST(:records AS json)) AS r (\1))"
+    loaded = sql.load_statements(
         "postgres",
         {
             r"IN INTS\((:\w+)\)": r"= ANY(CAST(translate(\1, '[]', '{}') AS bigint[]))",
             r"IN TEXTS\((:\w+)\)": rf"= ANY(ARRAY(SELECT {elements}))",
-            r"EACH\((:\w+)\)": elements,
+            r"EACH\(([:\w.]+)\)": elements,
+            r"RECORDS\(([^)]*)\)": records,
+            # The planner takes an array to be small, and so always hashes it.
+            r"SET_OF\(((?s:.*?))\n\)": r"(SELECT unnest(ARRAY(\1)))",
             # IN (SELECT ... LIMIT n) may be run more than once, and take more than n.
             r"IN SELECTED\(((?s:.*?))\n\)": r"= ANY(ARRAY(\1))",
             r"NOW\(\)": "coalesce(CAST(:now AS double precision), "
@@ -45,6 +58,10 @@ def statements(schema: str) -> dict[str, str]:
             r"\s+": " ",  # psycopg parses a long statement anew each time
         },
     )
+    for name in ("ready_rows", "ready_keyed_rows"):  # for `send_each`
+        of_one = loaded[name].replace("%(scope)s", "wanted.value")
+        loaded[f"each_{name}"] = loaded["each_scope"].replace("OF_ONE_SCOPE", of_one)
+    return loaded
 
 
 def lock_number(schema: str, queue: str) -> int:
@@ -71,8 +88,33 @@ class PostgresTransaction:
         return self._now
 
     def run(self, name: str, /, **parameters: Any) -> list[Record]:
+        return self.send(name, **parameters)()
+
+    def send(self, name: str, /, **parameters: Any) -> Pending:
         parameters["now"] = self._now
-        return self._execute(*sql.bind(self._statements, name, parameters))
+        return self._send(*sql.bind(self._statements, name, parameters))
+
+    def send_many(self, name: str, records: Sequence[Struct]) -> None:
+        if records:
+            self.send(name, records=list(records))
+
+    def send_each(
+        self, name: str, queue: str, scopes: list[str], limit: int, total: int
+    ) -> Callable[[], dict[str, list[Record]]]:
+        if len(scopes) <= 1:
+            sent = {s: self.send(name, queue=queue, scope=s, limit=limit) for s in scopes}
+            return lambda: {scope: rows() for scope, rows in sent.items()}
+        most = total + limit
+        parameters = {"queue": queue, "scopes": scopes, "limit": limit, "total": most}
+        found = self.send(f"each_{name}", **parameters)
+
+        def group() -> dict[str, list[Record]]:
+            records = found()
+            whole = scopes[: scopes.index(records[-1][-1])] if len(records) == most else scopes
+            rows = {s: [r[:-1] for r in run] for s, run in groupby(records, itemgetter(-1))}
+            return {scope: rows.get(scope, []) for scope in whole}
+
+        return group
 
     @contextmanager
     def stream(self, name: str, /, **parameters: Any) -> Iterator[Fetch]:
@@ -84,12 +126,12 @@ class PostgresTransaction:
 
     def insert(self, drafts: Sequence[Draft]) -> None:
         d = drafts[0]
-        rare = (d.key, d.weight, d.token, d.delay, d.expires_in, d.sent_at)
+        rare = (d.key, d.weight, d.dedupe_key, d.delay, d.expires_in, d.sent_at)
         if len(drafts) == 1 and rare.count(None) == len(rare):
             fields = {"id": d.id, "kind": d.kind, "headers": d.headers, "body": d.body}
-            self.run("insert_one", queue=d.queue, scope=d.scope, **fields)
+            self.send("insert_one", queue=d.queue, scope=d.scope, **fields)
             return
-        self.run("insert", drafts=list(drafts), keyed=any(draft.key for draft in drafts))
+        self.send("insert", drafts=list(drafts), keyed=any(draft.key for draft in drafts))
 
     def insert_stream(self, chunks: Iterable[Sequence[Draft]]) -> None:
         if self._copy is None:
@@ -103,14 +145,18 @@ class PostgresTransaction:
                 due = None if d.delay is None else now + d.delay
                 copy.write_row((
                     d.queue, d.scope, "scheduled" if d.delay else "ready", d.id, d.kind, d.key,
-                    d.token, d.headers, place + (d.delay or 0), due,
+                    d.dedupe_key, d.headers, place + (d.delay or 0), due,
                     d.sent_at or now, None if d.expires_in is None else now + d.expires_in,
                     d.weight, d.body,
                 ))  # fmt: skip
 
     def lock(self, queue: str) -> None:
-        self._execute(USE_INDEXES, {})
+        self._execute(set_locally(**PLANNER), {})
         self.opened(self._execute(self.opening(queue), {}))
+
+    def _send(self, text: str, parameters: dict[str, Any]) -> Pending:
+        rows = self._execute(text, parameters)
+        return lambda: rows
 
     def opening(self, queue: str | None) -> str:
         """A statement that takes the queue's lock and reads the time, for `opened`."""
@@ -122,3 +168,24 @@ class PostgresTransaction:
 
     def opened(self, rows: list[Record]) -> None:
         self._now = self._clock.now() if self._clock.virtual else rows[0][0]
+
+
+class PipelinedTransaction(PostgresTransaction):
+    """For an exchange. It begins by taking the queue's lock, and does not wait for it."""
+
+    def __init__(
+        self, send: Callable[[str, Any], Pending], schema: str, clock: Clock, queue: str
+    ) -> None:
+        super().__init__(lambda text, parameters: send(text, parameters)(), schema, clock)
+        self._send_ahead = send
+        self._opening = send(self.opening(queue), None)
+        self._now = None
+
+    @property
+    def now(self) -> float:
+        if self._now is None:
+            self.opened(self._opening())
+        return super().now
+
+    def _send(self, text: str, parameters: dict[str, Any]) -> Pending:
+        return self._send_ahead(text, parameters)

@@ -16,7 +16,7 @@ from thresher.core.errors import ConfigError, StoreError
 from thresher.core.signatures import Need
 from thresher.stores import sql
 from thresher.stores.sqlite.file import LOCK_TIMEOUT, File, connect
-from thresher.stores.sqlite.loan import Connection, SQLiteLoan
+from thresher.stores.sqlite.handler_transaction import Connection, SQLiteHandlerTransaction
 from thresher.stores.sqlite.transaction import SQLiteTransaction
 
 WATCH_INTERVAL = 0.03
@@ -31,7 +31,7 @@ _FIXES = {
     sqlite3.SQLITE_CORRUPT: "It is corrupt. Restore a backup, or try sqlite3's .recover command.",
 }
 
-_borrowed: ContextVar[SQLiteLoan | None] = ContextVar("borrowed", default=None)
+_borrowed: ContextVar[SQLiteHandlerTransaction | None] = ContextVar("borrowed", default=None)
 
 
 class SQLite:
@@ -60,7 +60,7 @@ class SQLite:
         except (sqlite3.Error, OSError) as error:
             raise self.explain(error) from error
 
-    def look(self) -> AbstractContextManager[SQLiteTransaction]:
+    def read_indexed(self) -> AbstractContextManager[SQLiteTransaction]:
         return self.read()
 
     @contextmanager
@@ -75,40 +75,45 @@ class SQLite:
         except (sqlite3.Error, OSError) as error:
             raise self.explain(error) from error
 
+    def exchange(self, queue: str) -> AbstractContextManager[SQLiteTransaction]:
+        return self.write()
+
     def publish(
-        self, single_statement: bool, hurry: bool = False
+        self, single_statement: bool, nowait: bool = False
     ) -> AbstractContextManager[SQLiteTransaction]:
         return self.write()
 
     @contextmanager
-    def lend(self, need: Need, timeout: float, loop: Any) -> Iterator[SQLiteLoan]:
+    def handler_transaction(
+        self, need: Need, timeout: float, loop: Any
+    ) -> Iterator[SQLiteHandlerTransaction]:
         try:
             writer = self._begin()
         except (sqlite3.Error, OSError) as error:
             raise self.explain(error) from error
-        loan = SQLiteLoan(writer, self.clock)
-        token = _borrowed.set(loan)
+        handler_tx = SQLiteHandlerTransaction(writer, self.clock)
+        token = _borrowed.set(handler_tx)
         try:
-            yield loan
+            yield handler_tx
             self._commit(writer)
         finally:
             _borrowed.reset(token)
-            loan.end()
+            handler_tx.end()
             self._end(writer)
             writer.isolation_level = None
 
-    def end_loans(self, loop: Any) -> None:
+    def close_handler_connections(self, loop: Any) -> None:
         """The lent connection is the store's own."""
 
-    def refuse_inside_loan(self) -> None:
-        loan = _borrowed.get()
-        if loan and loan.connection is self._writer and loan.connection.lent:
+    def refuse_inside_handler_transaction(self) -> None:
+        handler_tx = _borrowed.get()
+        if handler_tx and handler_tx.connection is self._writer and handler_tx.connection.lent:
             raise ConfigError(
                 "This handler holds SQLite's write lock, so app.publish would wait for ever. "
                 "Ask for an Outcome and use Outcome.publish."
             )
 
-    def identify(self, worker: str, lease: float) -> None:
+    def tag_connection(self, worker: str, lease: float) -> None:
         """SQLite's lock ends with its process."""
 
     def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:
@@ -158,7 +163,7 @@ class SQLite:
         return StoreError(f"Cannot use the store {self.name}: {cause}. {fix}".strip())
 
     def _begin(self) -> Connection:
-        self.refuse_inside_loan()
+        self.refuse_inside_handler_transaction()
         if not self._writing.acquire(timeout=LOCK_TIMEOUT):
             raise TimeoutError
         try:

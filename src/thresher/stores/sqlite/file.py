@@ -16,7 +16,7 @@ import sqlite3
 import time
 from pathlib import Path
 
-from thresher.stores.sqlite.loan import Connection
+from thresher.stores.sqlite.handler_transaction import Connection
 from thresher.stores.sqlite.transaction import STATEMENTS
 
 LOCK_TIMEOUT = 30.0

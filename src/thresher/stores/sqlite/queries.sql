@@ -27,18 +27,31 @@ FROM json_each(:starts)
 INSERT INTO thresher_messages (seq, queue, scope, state, place, wake_at, id, kind, key, weight,
     token, sent_at, expires_at, headers, body)
 SELECT :seq, :queue, :scope, iif(:delay IS NULL, 'ready', 'scheduled'),
-    :place + coalesce(:delay, 0), NOW() + :delay, :id, :kind, :key, :weight, :token,
+    :place + coalesce(:delay, 0), NOW() + :delay, :id, :kind, :key, :weight, :dedupe_key,
     coalesce(:sent_at, NOW()), NOW() + :expires_in, :headers, :body
 
+-- name: ready_again
+state = 'ready'
+
+-- name: past_the_removed
+-- A deleted row leaves the index at once, so there is nothing to skip.
+
 -- name: unblock
-UPDATE thresher_messages SET state = 'ready' WHERE seq IN (
-    SELECT m.seq FROM json_each(:keys) AS keys CROSS JOIN thresher_messages AS m
+WITH keys AS MATERIALIZED (
+    {blocked_keys}
+)
+UPDATE thresher_messages SET {ready_again} WHERE seq IN (
+    SELECT m.seq FROM keys CROSS JOIN thresher_messages AS m
     WHERE m.seq IN (
         SELECT seq FROM thresher_messages
-        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = keys.value
-        ORDER BY place, seq LIMIT :each
+        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = keys.key
+        ORDER BY place, seq LIMIT max(1, :total / (SELECT count(*) FROM keys))
     )
 )
+
+-- name: stop_waiting
+-- There is one writer, so nothing can hold an id.
+SELECT 1 WHERE false
 
 -- name: end_transactions
 -- A process that holds SQLite's lock can only be killed, and that is its supervisor's job.

@@ -1,7 +1,7 @@
 """Statements on a SQLite connection, be it Thresher's or the caller's."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import chain, count
@@ -9,18 +9,27 @@ from math import log2
 from typing import Any
 from zlib import crc32
 
+from msgspec import Struct
 from msgspec.structs import astuple
 
 from thresher.core.messages import Draft
 from thresher.stores import sql
-from thresher.stores.protocol import Fetch, Record
+from thresher.stores.protocol import Fetch, Pending, Record
+
+
+def _one_record(match: re.Match[str]) -> str:
+    """`executemany` runs the statement for each."""
+    names = [column.split()[0] for column in match[1].split(",")]
+    return f"(SELECT {', '.join(f'?{n} AS {name}' for n, name in enumerate(names, start=1))})"
+
 
 STATEMENTS = sql.load_statements(
     "sqlite",
     {
         r"(?:INTS|TEXTS)\((:\w+)\)": r"(SELECT value FROM json_each(\1))",
-        r"EACH\((:\w+)\)": r"json_each(\1)",
-        r"SELECTED\(": "(",
+        r"EACH\(": "json_each(",
+        r"RECORDS\(([^)]*)\)": _one_record,
+        r"(?:SELECTED|SET_OF)\(": "(",
         r"NOW\(\)": ":now",
     },
 )
@@ -41,6 +50,25 @@ class SQLiteTransaction:
         self._cursor.execute(*sql.bind(STATEMENTS, name, parameters))
         rows: list[Record] = self._cursor.fetchall()
         return rows
+
+    def send(self, name: str, /, **parameters: Any) -> Pending:
+        rows = self.run(name, **parameters)
+        return lambda: rows
+
+    def send_many(self, name: str, records: Sequence[Struct]) -> None:
+        if records:
+            self._cursor.executemany(STATEMENTS[name], list(map(astuple, records)))
+
+    def send_each(
+        self, name: str, queue: str, scopes: list[str], limit: int, total: int
+    ) -> Callable[[], dict[str, list[Record]]]:
+        execute, statement, found = self._cursor.execute, STATEMENTS[name], {}
+        for scope in scopes:
+            rows = execute(statement, {"queue": queue, "scope": scope, "limit": limit}).fetchall()
+            found[scope] = rows
+            if (total := total - len(rows)) <= 0:
+                break
+        return lambda: found
 
     @contextmanager
     def stream(self, name: str, /, **parameters: Any) -> Iterator[Fetch]:

@@ -1,0 +1,103 @@
+"""From a lease's rows to the values that the handler is given."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, chain
+from types import MappingProxyType
+from typing import Any
+
+from thresher.core.codec import decode_headers
+from thresher.core.errors import DecodeError, ThresherError
+from thresher.core.handlers import AnyHandler, Batcher
+from thresher.core.keys import decode_scope
+from thresher.core.messages import Envelope, Item, Members
+from thresher.core.policy.state import Death, Lease
+from thresher.core.routing import check_weight
+from thresher.core.times import to_datetime
+
+# The seam: a call is values, each with the members that share its fate.
+Assembly = tuple[list[Any], list[Members]]
+
+
+class Contents:
+    """A lease's messages, decoded anew for each call so that a handler may change them."""
+
+    def __init__(self, handler: AnyHandler, lease: Lease) -> None:
+        self._handler = handler
+        self._lease = lease
+        self.undecodable: dict[int, Death] = {}
+        rows = lease.rows
+        try:
+            decoders = handler.decoders
+            self.messages = [decoders[row.kind](row.body) for row in rows]
+        except Exception:
+            self.messages = self._decode_one_by_one()
+
+    @property
+    def tenant(self) -> str | None:
+        return decode_scope(self._lease.scope)[0]
+
+    @cached_property
+    def envelopes(self) -> tuple[Envelope[Any], ...]:
+        """Built only for those who ask: they cost more than the rest of a plain call."""
+        tenant = self.tenant
+        return tuple(
+            Envelope(
+                row.id,
+                message,
+                row.attempts + 1,
+                to_datetime(row.sent_at),
+                tenant,
+                MappingProxyType(decode_headers(row.headers)),
+            )
+            for row, message in zip(self._lease.rows, self.messages, strict=True)
+        )
+
+    def assemble(self) -> Assembly:
+        if self._handler.batcher:
+            return self._run_batcher(self._handler.batcher)
+        items = self._lease.items
+        if len(items) == len(self.messages):
+            return self.messages, items
+        return self._coalesce(items)
+
+    def _coalesce(self, items: list[Members]) -> Assembly:
+        """The built-in batcher. The claim has grouped the members by their stored keys."""
+        by_seq = dict(zip([row.seq for row in self._lease.rows], self.messages, strict=True))
+        return [by_seq[item[-1]] for item in items], items
+
+    def _run_batcher(self, batcher: Batcher) -> Assembly:
+        seqs = {id(e): row.seq for e, row in zip(self.envelopes, self._lease.rows, strict=True)}
+        items = list(batcher(list(self.envelopes)))
+        if not all(isinstance(item, Item) for item in items):
+            raise ThresherError("A batcher must return Item(value, members) objects.")
+        members = [[seqs.pop(id(member), -1) for member in item.members] for item in items]
+        if seqs or not all(members) or -1 in chain.from_iterable(members):
+            raise ThresherError(
+                "The batcher must put each member that it was given in exactly one item, and at "
+                "least one member in each item."
+            )
+        return [item.value for item in items], members
+
+    def _decode_one_by_one(self) -> list[Any]:
+        messages = []
+        for row in self._lease.rows:
+            try:
+                messages.append(self._handler.decode(row.kind, row.body))
+            except DecodeError as error:
+                self.undecodable[row.seq] = Death(error, "its body does not decode")
+        if self._handler.coalesce_by:  # an older value never runs in place of a newer one
+            for item in self._lease.items:
+                if death := self.undecodable.get(item[-1]):
+                    older = Death(death.error, "its key's newest value does not decode")
+                    self.undecodable = dict.fromkeys(item, older) | self.undecodable
+        return messages
+
+
+def count_within_weight(handler: AnyHandler, values: Sequence[Any]) -> int:
+    """How many of the values, from the left, fit in one call. A heavier one runs alone."""
+    if handler.weigh is None or handler.max_weight is None or len(values) == 1:
+        return len(values)
+    totals = accumulate(check_weight(handler.weigh(value)) for value in values)
+    fitting = next((n for n, total in enumerate(totals) if total > handler.max_weight), len(values))
+    return max(1, fitting)

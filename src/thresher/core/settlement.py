@@ -1,0 +1,41 @@
+"""What is to be recorded of a call, and what came of recording it."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from thresher.core.messages import DeadRow, Draft, Row
+from thresher.core.policy.state import Health, Lease, Verdict
+
+
+class Settlement(Struct):
+    lease: Lease
+    verdict: Verdict
+    letters: Sequence[DeadRow] = ()  # one for each dead member, in queue order
+    follow_ups: Sequence[Draft] = ()
+    error: str | None = None  # what `status` shows as the last error
+    hooked: bool = False  # `on_dead_letter` may have changed the letters
+    given_back: bool = False  # it was leased ahead, and never started
+
+    @property
+    def may_wait(self) -> bool:
+        """A follow-up with an id waits for any open transaction that has published that id."""
+        return any(draft.dedupe_key for draft in self.follow_ups)
+
+    def ended_rows(self) -> list[Row]:
+        """The rows that leave the queue."""
+        verdict, rows = self.verdict, self.lease.rows
+        if len(verdict.handled) + len(verdict.dead) == len(rows):
+            return rows
+        ended = {*verdict.handled, *verdict.discarded, *verdict.dead}
+        return [row for row in rows if row.seq in ended]
+
+
+class HealthChange(Struct, gc=False):
+    """The health of a scope and of its handler, before and after a settlement."""
+
+    at: float
+    scope_before: Health
+    scope: Health
+    queue_before: Health
+    queue: Health

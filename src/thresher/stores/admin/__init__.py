@@ -1,0 +1,1 @@
+"""What operators read and change: status, history, dead letters, pauses and renames."""

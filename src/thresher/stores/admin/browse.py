@@ -1,0 +1,96 @@
+"""Dead letters as people look at them: by error, newest first, and one at a time."""
+
+import heapq
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import islice
+from typing import NamedTuple
+
+from thresher.core.intake import RAW
+from thresher.core.messages import DeadRow
+from thresher.core.times import to_datetime
+from thresher.stores.admin.dead import Filters
+from thresher.stores.protocol import Database
+
+PAGE = 100
+# Above the number of any letter.
+END = 2**63 - 1
+
+
+class Group(NamedTuple):
+    """A handler's letters with one type of error. The last four fields are the newest one's."""
+
+    handler: str
+    error_type: str
+    letters: int
+    number: int
+    id: str
+    failed_at: datetime
+    error: str
+
+
+class Summary(NamedTuple):
+    """A letter without its body. `number` names it in the store, where an id may repeat."""
+
+    number: int
+    handler: str
+    error_type: str
+    id: str
+    tenant: str | None
+    failed_at: datetime
+    error: str
+
+
+class Stored(NamedTuple):
+    row: DeadRow
+    superseded: bool  # a newer value of its coalescing key has been handled
+
+    @property
+    def class_name(self) -> str | None:
+        """None for a broker's record that never became a message."""
+        return None if self.row.kind.startswith(RAW) else self.row.kind.removeprefix("*")
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why only a forced replay takes it."""
+        if self.row.redacted:
+            return "on_dead_letter changed it"
+        return "a newer value of its key has been handled" if self.superseded else None
+
+
+def groups(database: Database, filters: Filters) -> list[Group]:
+    """The largest first."""
+    with database.read() as tx:
+        found = tx.run("dead_groups", **filters)
+    return [Group._make((*head, to_datetime(at), error)) for *head, at, error in found]
+
+
+def newest(
+    database: Database, filters: Filters, among: list[Group], limit: int, before: int = END
+) -> Iterator[Summary]:
+    """The newest letters whose number is below `before`. `among` are the filters' groups.
+
+    Each group is in order in the index, so merging them reads no letter that does not match.
+    """
+    each = [_newest_of(database, filters, group, min(limit, PAGE), before) for group in among]
+    return islice(heapq.merge(*each, reverse=True), limit)
+
+
+def _newest_of(
+    database: Database, filters: Filters, group: Group, limit: int, before: int
+) -> Iterator[Summary]:
+    filters = {**filters, "handler": group.handler, "error_type": group.error_type}
+    before, limit = min(before, group.number + 1), min(limit, group.letters)
+    while True:
+        with database.read() as tx:
+            found = tx.run("newest_dead", before=before, limit=limit, **filters)
+        yield from (Summary._make((*head, to_datetime(at), error)) for *head, at, error in found)
+        if len(found) < limit or limit == group.letters:
+            return
+        before = found[-1][0]
+
+
+def letter(database: Database, number: int) -> Stored | None:
+    with database.read() as tx:
+        found = tx.run("dead_rows", numbers=[number])
+    return Stored(DeadRow(*found[0][2:]), bool(found[0][1])) if found else None

@@ -1,0 +1,56 @@
+-- MATCHES stands for those of the dead_if_ statements whose filter was given. A statement that
+-- tested every filter for NULL could use no index.
+
+-- name: dead_if_handler
+queue = :handler
+
+-- name: dead_if_tenant
+tenant = :tenant
+
+-- name: dead_if_error_type
+error_type = :error_type
+
+-- name: dead_if_ids
+-- As a subquery, or SQLite would rather walk a handler's index than look the ids up.
+number IN (SELECT number FROM thresher_dead WHERE id IN TEXTS(:ids))
+
+-- name: dead_if_since
+failed_at >= :since
+
+-- name: dead_if_until
+failed_at < :until
+
+-- name: count_dead
+SELECT count(*) FROM thresher_dead WHERE MATCHES
+
+-- name: last_dead
+SELECT coalesce(max(number), 0) FROM thresher_dead
+
+-- name: dead_size
+length(body) + length({traceback_text})
+
+-- name: dead_page
+SELECT number, {dead_size}, queue, scope, key FROM thresher_dead AS d
+WHERE number > :after AND number <= :last AND MATCHES
+ORDER BY number LIMIT :limit
+
+-- name: dead_rows
+-- After the first two, the fields of `DeadRow`.
+SELECT number, superseded, queue, scope, tenant, id, kind, key, headers, error_type, {error_text},
+    {traceback_text}, reason, attempts, sent_at, failed_at, redacted, body
+FROM thresher_dead AS d WHERE number IN INTS(:numbers) ORDER BY number
+
+-- name: dead_of_keys
+SELECT number, {dead_size}, key, number <= :last AND MATCHES, redacted
+FROM thresher_dead AS d
+WHERE queue = :queue AND scope = :scope AND key IN TEXTS(:keys) AND key IS NOT NULL
+    AND superseded = 0
+ORDER BY number
+
+-- name: pending_keys
+SELECT key FROM thresher_messages
+WHERE queue = :queue AND scope = :scope AND state = 'ready' AND key IN TEXTS(:keys)
+UNION
+SELECT key FROM thresher_messages
+WHERE queue = :queue AND scope = :scope AND state = 'held' AND key IN TEXTS(:keys)
+    AND key IS NOT NULL

@@ -1,0 +1,63 @@
+-- name: counts
+-- One statement, so that the counts come from one snapshot. Beside the states, `calling` are the
+-- rows in running calls, and `in_batches` all that leases, stored batches and retries hold.
+SELECT queue, state, count(*), min(CASE WHEN place > NOW() THEN NOW() ELSE place END)
+FROM thresher_messages GROUP BY queue, state
+UNION ALL
+SELECT queue, 'calling', sum(calling), NULL FROM thresher_leases WHERE fate IS NULL GROUP BY queue
+UNION ALL
+SELECT queue, 'in_batches', sum(members), NULL FROM (
+    SELECT queue, members FROM thresher_leases
+    UNION ALL
+    SELECT queue, members FROM thresher_batches
+    UNION ALL
+    SELECT queue, 1 FROM thresher_messages WHERE wake_at IS NOT NULL AND state = 'held'
+) AS held GROUP BY queue
+UNION ALL
+SELECT queue, 'dead', count(*), NULL FROM thresher_dead GROUP BY queue
+
+-- name: failed_batches
+-- For each scope that has any: its suspects, since when they fail, and the next try and death.
+SELECT queue, scope, sum(suspects), min(CASE WHEN suspects > 0 THEN failing_since END), min(due_at),
+    min(CASE WHEN suspects > 0 THEN dead_at END)
+FROM (
+    SELECT queue, scope, suspects, failing_since, due_at, dead_at FROM thresher_batches
+    UNION ALL
+    SELECT queue, scope, suspects, failing_since, NULL, dead_at FROM thresher_leases WHERE retry = 1
+) AS failed GROUP BY queue, scope
+
+-- name: workers
+SELECT id, host, pid, queues, started_at, seen_at FROM thresher_workers
+WHERE expires_at >= NOW() ORDER BY started_at
+
+-- name: all_healths
+SELECT queue, NULL, health FROM thresher_queues
+UNION ALL
+SELECT queue, scope, health FROM thresher_scopes
+
+-- name: count_pending
+SELECT count(*) FROM (
+    SELECT 1 FROM thresher_messages WHERE queue IN TEXTS(:queues) LIMIT :limit
+) AS pending
+
+-- name: queue_names
+-- From the indexes alone, so that a worker starts as quickly on a large backlog.
+WITH RECURSIVE ready (queue) AS (
+    SELECT (SELECT queue FROM thresher_messages WHERE state = 'ready'
+        ORDER BY queue LIMIT 1)
+    UNION ALL
+    SELECT (SELECT queue FROM thresher_messages WHERE state = 'ready' AND queue > ready.queue
+        ORDER BY queue LIMIT 1)
+    FROM ready WHERE queue IS NOT NULL
+), timed (queue) AS (
+    SELECT (SELECT queue FROM thresher_messages WHERE wake_at IS NOT NULL
+        ORDER BY queue LIMIT 1)
+    UNION ALL
+    SELECT (SELECT queue FROM thresher_messages
+        WHERE wake_at IS NOT NULL AND queue > timed.queue ORDER BY queue LIMIT 1)
+    FROM timed WHERE queue IS NOT NULL
+)
+SELECT queue FROM ready WHERE queue IS NOT NULL
+UNION SELECT queue FROM timed WHERE queue IS NOT NULL
+UNION SELECT queue FROM thresher_batches
+UNION SELECT queue FROM thresher_leases

@@ -1,0 +1,117 @@
+"""A connection in a transaction, while a handler has it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import psycopg
+from psycopg.rows import tuple_row
+
+from thresher.core.diagnosis import causes
+from thresher.core.errors import StoreError, ThresherError
+from thresher.stores.postgres.transaction import Execute, PostgresTransaction
+from thresher.stores.protocol import Record
+
+_CANNOT_COMMIT = "A handler cannot commit: its writes commit with the batch. Remove the commit"
+# A WITH HOLD cursor runs at commit, and this one fails. So no commit succeeds until it is closed.
+_GUARD = (
+    "DECLARE thresher_guard CURSOR WITH HOLD FOR "
+    f"SELECT CAST('{_CANNOT_COMMIT}' || left(CAST(random() AS text), 0) AS integer)"
+)
+
+
+class PostgresHandlerTransaction:
+    """Drives a sync or an async connection from the call's thread."""
+
+    def __init__(
+        self,
+        connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any],
+        loop: asyncio.AbstractEventLoop,
+        transaction: Callable[[Execute], PostgresTransaction],
+    ) -> None:
+        self.connection = connection
+        self._loop = loop
+        self._transaction = transaction
+        self._execute = partial(execute, connection, loop)
+        self._settling = False
+
+    @contextmanager
+    def opened(self, begin: str) -> Iterator[None]:
+        """Commit when the block ends, or roll back if it raises."""
+        connection, self._settling = self.connection, False
+        try:
+            # Only this transaction may write. One that follows a handler's rollback has no guard.
+            if connection.autocommit or not connection.read_only:
+                finish(connection.set_autocommit(False), self._loop)
+                finish(connection.set_read_only(True), self._loop)
+            self._execute(f"SET TRANSACTION READ WRITE; {begin}; {_GUARD}", None)
+        except psycopg.Error as error:
+            self.close()
+            raise StoreError(f"Cannot begin the handler's transaction: {error}") from error
+        try:
+            yield
+            finish(connection.commit(), self._loop)
+        except BaseException:
+            with suppress(psycopg.Error):
+                finish(connection.rollback(), self._loop)
+            raise
+        finally:
+            connection.row_factory = tuple_row
+
+    def is_store_fault(self, error: BaseException) -> bool:
+        # A deadlock or a timeout is the handler's only while the statements are its own.
+        faults = psycopg.OperationalError if self._settling else psycopg.errors.DiskFull
+        return self.connection.broken or any(isinstance(e, faults) for e in causes(error))
+
+    def begin_settling(self) -> PostgresTransaction:
+        try:
+            # The handler's deferred constraints fail here, before the queue's lock is taken.
+            self._execute("CLOSE thresher_guard; SET CONSTRAINTS ALL IMMEDIATE; RESET ROLE", None)
+        except (psycopg.errors.InvalidCursorName, psycopg.errors.InFailedSqlTransaction) as error:
+            raise ThresherError(
+                "The handler returned after its transaction had failed or been rolled back. To go "
+                "on after an error, run the statement inside `with connection.transaction():`."
+            ) from error
+        self._settling = True
+        return self._transaction(self._execute)
+
+    def close(self) -> None:
+        finish(self.connection.close(), self._loop)
+
+
+def execute(
+    connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any],
+    loop: asyncio.AbstractEventLoop,
+    statement: str,
+    parameters: dict[str, Any] | None,
+) -> list[Record]:
+    """Run a statement on somebody else's connection, however they have set it up."""
+    driver: Any = (
+        psycopg.Cursor if isinstance(connection, psycopg.Connection) else psycopg.AsyncCursor
+    )
+    cursor = driver(connection, row_factory=tuple_row)
+    finish(cursor.execute(statement, parameters, prepare=False), loop)
+    if connection.pgconn.pipeline_status:  # leaving a nested pipeline fetches the results
+        finish(_sync_pipeline(connection), loop)
+    return finish(cursor.fetchall(), loop) if cursor.description else []
+
+
+def _sync_pipeline(connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any]) -> Any:
+    if isinstance(connection, psycopg.Connection):
+        with connection.pipeline():
+            return None
+
+    async def sync() -> None:
+        async with connection.pipeline():
+            pass
+
+    return sync()
+
+
+def finish(result: Any, loop: asyncio.AbstractEventLoop) -> Any:
+    """The result of a sync call, or of an async one once the loop has run it."""
+    if isinstance(result, Awaitable):
+        return asyncio.run_coroutine_threadsafe(result, loop).result()  # type: ignore[arg-type]
+    return result

@@ -1,0 +1,90 @@
+-- Suspects get timers of their own, leases a table, and dead letters can share an error's text. A
+-- worker of format 1 cannot lease from the changed tables, so it raises.
+
+LOCK thresher_batches;
+
+CREATE TABLE thresher_leases (
+    id text COLLATE "C" PRIMARY KEY,
+    queue text COLLATE "C" NOT NULL,
+    scope text COLLATE "C" NOT NULL,
+    owner text NOT NULL,
+    fate integer,
+    expires_at double precision NOT NULL,
+    ahead integer NOT NULL,
+    retry integer NOT NULL,
+    suspects integer NOT NULL,
+    failing_since double precision,
+    dead_at double precision,
+    members integer NOT NULL,
+    calling integer NOT NULL,
+    unmarked text,
+    calls text NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
+
+-- These lists are written for every claim and are soon gone. Compressing them costs more.
+ALTER TABLE thresher_leases ALTER unmarked SET STORAGE EXTERNAL, ALTER calls SET STORAGE EXTERNAL;
+
+CREATE INDEX leases_scopes ON thresher_leases (queue, scope);
+CREATE INDEX leases_lost ON thresher_leases (queue, scope) WHERE fate IS NOT NULL;
+
+INSERT INTO thresher_leases (id, queue, scope, owner, fate, expires_at, ahead, retry, suspects,
+    members, calling, calls)
+SELECT id, queue, scope, coalesce(owner, ''), CASE WHEN state = 'lost' THEN hung END, due_at, 0,
+    1 - loose, 0, members, calling, '[' || batch || ']'
+FROM thresher_batches WHERE state IN ('running', 'lost');
+
+UPDATE thresher_messages SET state = 'held' WHERE seq IN (
+    SELECT CAST(member AS bigint)
+    FROM thresher_batches, jsonb_path_query(CAST(batch AS jsonb), '$.items[*][*]') AS member
+    WHERE loose = 1
+);
+
+DELETE FROM thresher_batches WHERE state IN ('running', 'lost');
+
+ALTER TABLE thresher_batches RENAME tick TO failure_seq;
+ALTER TABLE thresher_batches
+    DROP owner, DROP loose, DROP hung, DROP calling, DROP keys,
+    ADD suspects integer NOT NULL DEFAULT 0,
+    ADD failing_since double precision,
+    ADD awaits text COLLATE "C",
+    ADD soon_at double precision,
+    ADD dead_at double precision;
+
+-- Each suspect is tried at once, and that gives it a record of the new kind. Until then it awaits
+-- a text that is no error's signature, so nothing wakes it to share a call.
+UPDATE thresher_batches
+SET suspects = 1, awaits = 'its next try', dead_at = due_at, due_at = 0,
+    failing_since = CAST(CAST(batch AS json) ->> 'failing_since' AS double precision)
+WHERE state = 'suspect';
+
+DROP INDEX thresher_batches_suspects;
+CREATE INDEX batches_suspects ON thresher_batches (queue, scope, failing_since)
+    WHERE state = 'suspect';
+CREATE INDEX batches_awaits ON thresher_batches (queue, awaits, scope) WHERE state = 'suspect';
+
+-- Rows that are due together are woken in their order.
+DROP INDEX thresher_messages_timers;
+CREATE INDEX messages_timers ON thresher_messages (queue, wake_at, seq) WHERE wake_at IS NOT NULL;
+
+CREATE TABLE thresher_errors (
+    id text COLLATE "C" PRIMARY KEY,
+    letters integer NOT NULL,
+    error text NOT NULL,
+    traceback text NOT NULL
+);
+
+ALTER TABLE thresher_dead ADD error_id text COLLATE "C";
+
+-- Whoever could use the old tables can use the new.
+DO $$
+DECLARE given record;
+BEGIN
+    FOR given IN SELECT (aclexplode(coalesce(relacl, acldefault('r', relowner)))).* FROM pg_class
+        WHERE oid = CAST('thresher_batches' AS regclass)
+    LOOP
+        EXECUTE format('GRANT %s ON thresher_leases, thresher_errors TO %s', given.privilege_type,
+            coalesce(CAST(CAST(nullif(given.grantee, 0) AS regrole) AS text), 'PUBLIC'));
+    END LOOP;
+END $$;
+
+UPDATE thresher_meta SET version = 2;

@@ -1,0 +1,132 @@
+"""Stored batches: those that wait for a retry or a probe's next step, and suspects."""
+
+import secrets
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from thresher.core.policy.state import Batch
+from thresher.stores.protocol import Record, Transaction
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Batch).decode
+
+
+class Stored(NamedTuple):
+    id: str
+    scope: str
+    batch: Batch
+    woken: bool  # a suspect whose trouble seems to be over
+
+
+class Size(NamedTuple):
+    id: str
+    members: int
+
+
+class New(NamedTuple):
+    scope: str
+    batch: Batch
+    key: str | None = None  # a newer value of this key replaces it
+
+
+class _Record(Struct):
+    id: str
+    queue: str
+    scope: str
+    state: str
+    due_at: float
+    failure_seq: int
+    key: str | None
+    members: int
+    last_seq: int
+    suspects: int
+    failing_since: float | None
+    awaits: str
+    soon_at: float
+    dead_at: float
+    batch: str
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)
+
+
+def add(tx: Transaction, queue: str, new: Iterable[New]) -> None:
+    records = [
+        _Record(
+            new_id(), queue, scope, "suspect" if batch.suspect else "waiting", batch.due_at,
+            batch.failure_seq, key, sum(map(len, batch.items)), batch.items[-1][-1],
+            len(batch.items) if batch.suspect else 0, batch.failing_since, batch.awaits,
+            batch.soon_at, batch.dead_at, _encode(batch).decode(),
+        )
+        for scope, batch, key in new
+    ]  # fmt: skip
+    tx.send_many("add_batches", records)
+
+
+def drop(tx: Transaction, ids: list[str]) -> None:
+    tx.send("drop_batches", ids=ids)
+
+
+def move(tx: Transaction, id: str, queue: str, batch: Batch) -> None:
+    text = _encode(batch).decode()
+    tx.send("move_batch", id=id, queue=queue, failure_seq=batch.failure_seq, batch=text)
+
+
+def get(tx: Transaction, id: str) -> Stored:
+    return _stored(tx.run("batch", id=id)[0])
+
+
+def next_waiting(tx: Transaction, queue: str, scope: str) -> Stored:
+    return _stored(tx.run("next_waiting", queue=queue, scope=scope)[0])
+
+
+def due_waiting(tx: Transaction, queue: str, scope: str, limit: int) -> list[Size]:
+    """The newest first."""
+    return list(map(Size._make, tx.run("due_waiting", queue=queue, scope=scope, limit=limit)))
+
+
+def of_queue(tx: Transaction, queue: str) -> list[Stored]:
+    return list(map(_stored, tx.run("batches_of_queue", queue=queue)))
+
+
+def oldest_suspect(tx: Transaction, queue: str, scope: str) -> Stored:
+    return _stored(tx.run("oldest_suspect", queue=queue, scope=scope)[0])
+
+
+def due_suspects(tx: Transaction, queue: str, scope: str, limit: int) -> list[Stored]:
+    return list(map(_stored, tx.run("due_suspects", queue=queue, scope=scope, limit=limit)))
+
+
+def count_suspects(tx: Transaction, queue: str, scope: str, error: str, limit: int) -> int:
+    """Those with this error, and those that have been woken."""
+    return int(tx.run("count_suspects", queue=queue, scope=scope, error=error, limit=limit)[0][0])
+
+
+def suspects_of_keys(
+    tx: Transaction, queue: str, scope: str, keys: Iterable[str | None]
+) -> list[Batch]:
+    found = tx.run("suspects_of_keys", queue=queue, scope=scope, keys=list(keys))
+    return [_decode(batch) for (batch,) in found]
+
+
+def drop_suspects(tx: Transaction, queue: str, scope: str, keys: list[str]) -> dict[str, Batch]:
+    dropped = tx.run("drop_suspects", queue=queue, scope=scope, keys=keys)
+    return {key: _decode(batch) for key, batch in dropped}
+
+
+def wake_after_pass(tx: Transaction, queue: str, scope: str, failure_seq: int) -> None:
+    """Wake the suspects that await any pass, and last failed before this one began."""
+    tx.send("wake_after_pass", queue=queue, scope=scope, failure_seq=failure_seq)
+
+
+def wake_after_recovery(tx: Transaction, queue: str, error: str) -> None:
+    tx.send("wake_after_recovery", queue=queue, error=error)
+
+
+def _stored(record: Record) -> Stored:
+    id, scope, batch, woken = record
+    return Stored(id, scope, _decode(batch), bool(woken))

@@ -1,0 +1,68 @@
+-- name: add_batches
+INSERT INTO thresher_batches (id, queue, scope, state, due_at, failure_seq, key, members, last_seq,
+    suspects, failing_since, awaits, soon_at, dead_at, batch)
+SELECT * FROM RECORDS(
+    id text, queue text, scope text, state text, due_at double precision, failure_seq bigint,
+    key text, members integer, last_seq bigint, suspects integer, failing_since double precision,
+    awaits text, soon_at double precision, dead_at double precision, batch text
+) AS r
+
+-- name: drop_batches
+DELETE FROM thresher_batches WHERE id IN TEXTS(:ids)
+
+-- name: move_batch
+UPDATE thresher_batches SET queue = :queue, failure_seq = :failure_seq, batch = :batch WHERE id = :id
+
+-- name: stored_batches
+SELECT id, scope, batch, awaits IS NULL FROM thresher_batches
+
+-- name: batch
+{stored_batches} WHERE id = :id
+
+-- name: batches_of_queue
+{stored_batches} WHERE queue = :queue
+
+-- name: next_waiting
+{stored_batches} WHERE queue = :queue AND scope = :scope AND state = 'waiting'
+ORDER BY due_at LIMIT 1
+
+-- name: due_waiting
+SELECT id, members FROM thresher_batches
+WHERE queue = :queue AND scope = :scope AND state = 'waiting' AND due_at <= NOW()
+ORDER BY last_seq DESC LIMIT :limit
+
+-- name: is_suspect
+queue = :queue AND scope = :scope AND state = 'suspect'
+
+-- name: oldest_suspect
+{stored_batches} WHERE {is_suspect} ORDER BY failing_since LIMIT 1
+
+-- name: due_suspects
+{stored_batches} WHERE {is_suspect} AND due_at <= NOW() ORDER BY due_at LIMIT :limit
+
+-- name: count_suspects
+SELECT count(*) FROM (
+    SELECT 1 FROM thresher_batches WHERE {is_suspect} AND awaits = :error
+    UNION ALL
+    SELECT 1 FROM thresher_batches WHERE {is_suspect} AND awaits IS NULL
+    LIMIT :limit
+) AS suspects
+
+-- name: suspects_of_keys
+SELECT batch FROM thresher_batches WHERE {is_suspect} AND key IN TEXTS(:keys)
+
+-- name: drop_suspects
+DELETE FROM thresher_batches WHERE {is_suspect} AND key IN TEXTS(:keys) RETURNING key, batch
+
+-- name: wake_suspects
+-- A woken suspect awaits nothing, and may share a call with others. A drain runs those due at 0.
+UPDATE thresher_batches
+SET awaits = NULL, due_at = CASE WHEN soon_at <= NOW() THEN 0 WHEN soon_at < due_at THEN soon_at
+    ELSE due_at END
+WHERE state = 'suspect' AND queue = :queue
+
+-- name: wake_after_pass
+{wake_suspects} AND awaits = '' AND scope = :scope AND failure_seq <= :failure_seq
+
+-- name: wake_after_recovery
+{wake_suspects} AND awaits = :error

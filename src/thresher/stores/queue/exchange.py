@@ -1,0 +1,135 @@
+"""A worker's one transaction with a queue: settle these calls, and lease up to so many.
+
+On PostgreSQL it takes three round trips, however many calls there are:
+
+1. Take the queue's lock, and read the leases and healths that the settlements need.
+2. Write the settlements, and read the scopes and their ready rows.
+3. Write the new leases and the follow-up messages, and commit.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from thresher.core.handlers import AnyHandler
+from thresher.core.messages import Position, Row
+from thresher.core.policy.state import Health, Policy
+from thresher.core.settlement import HealthChange, Settlement
+from thresher.stores.protocol import Database, Transaction
+from thresher.stores.queue import healths, keys, leases, publish, rows, scan
+from thresher.stores.queue.claim import Claim, Claimant, Claimer, Room
+from thresher.stores.queue.settle import Settled, Settler
+
+MAX_ROWS = 5_000  # read in one round of claims, unless one batch needs more
+
+
+class LeaseLost(Exception):
+    """Another worker has taken the call. Nothing was recorded."""
+
+
+class _Queue(NamedTuple):
+    health: Health
+    unmarked: int
+    first_overdue: Position | None  # of the delayed rows that are due, but not yet ready
+
+
+@contextmanager
+def exchange(
+    database: Database, policy: Policy, who: Claimant, settlements: Sequence[Settlement]
+) -> Iterator["Exchange"]:
+    """Its leases may be used once the block has ended. Raises `Contended` if a follow-up has to
+    wait for another transaction, for that would hold up the whole queue."""
+    with database.exchange(policy.handler.name) as tx:
+        opened = Exchange(tx, policy, who, settlements)
+        yield opened
+        fill_in = opened.finish()
+    fill_in()
+
+
+def settle_alone(tx: Transaction, handler: AnyHandler, settlement: Settlement) -> HealthChange:
+    """Settle one call in its handler's own transaction, which is to roll back on `LeaseLost`."""
+    publish.insert(tx, settlement.follow_ups)  # first, so that it waits without the queue's lock
+    tx.lock(handler.name)
+    before = healths.of_queue(tx, handler.name)
+    settled = Settler(tx, handler, [replace(settlement, follow_ups=())]).settle(before)
+    healths.save_queue(tx, handler.name, before, settled.queue)
+    if (change := settled.changes[0]) is None:
+        raise LeaseLost
+    return change
+
+
+class Exchange:
+    def __init__(
+        self, tx: Transaction, policy: Policy, who: Claimant, settlements: Sequence[Settlement]
+    ) -> None:
+        self._tx, self._policy, self._who, self._handler = tx, policy, who, policy.handler
+        read_queue = _read_queue(tx, self._handler.name)
+        settler = Settler(tx, self._handler, settlements) if settlements else None
+        self._found = read_queue()
+        health = self._found.health
+        self.settled = settler.settle(health) if settler else Settled([], health)
+        self._store_follow_ups = publish.begin_insert(tx, self.settled.follow_ups, nowait=True)
+        self._claimer = Claimer(tx, policy, who, self.settled.queue)
+        self._unmarked = self._found.unmarked - self.settled.unmarked_left
+        self._must_wake = self._found.first_overdue is not None
+
+    def claim(self, scopes: Mapping[str, bool], room: Room, each: int = 1) -> list[Claim]:
+        """Lease up to `each` calls from these scopes, in order. It may stop short of the last.
+
+        True marks a scope whose next call is probably a new batch. Its rows are read in advance.
+        """
+        tx, claimer, handler = self._tx, self._claimer, self._handler
+        self._prepare()
+        limit = claimer.rows_to_read(min(each, max(1, MAX_ROWS // handler.size)), room)
+        new = [name for name, is_new in scopes.items() if is_new]
+        others = [name for name, is_new in scopes.items() if not is_new]
+        about = (claimer.queue_health, tx.now, self._who.trusted)
+        read_new = scan.named(tx, self._policy, new, *about, with_rows=False)
+        read_others = scan.named(tx, self._policy, others, *about)
+        ready: Mapping[str, list[Row]] = rows.ready(tx, handler, new, limit, MAX_ROWS)()
+        found = {scope.name: scope for scope in read_new() + read_others()}
+        claims = []
+        for left, name in zip(range(len(scopes), 0, -1), scopes, strict=True):
+            if room.is_used_up or (scopes[name] and name not in ready):
+                break
+            share = Room(-(-room.slots // left), room.ahead, room.running, room.busy)
+            claims.append(claimer.claim(found[name], ready.get(name), limit, each, share))
+            room.take(claims[-1])
+            if claims[-1].held:
+                break
+        return claims
+
+    def finish(self) -> Callable[[], None]:
+        """Send the last statements. What it returns completes the leases, after the commit."""
+        self._claimer.store()
+        healths.save_queue(
+            self._tx, self._handler.name, self._found.health, self._claimer.queue_health
+        )
+        self._store_follow_ups()
+        return self._claimer.read_missing()
+
+    def _prepare(self) -> None:
+        """Before scopes are read, store what earlier claims took, and bring the rows up to date."""
+        tx, handler = self._tx, self._handler
+        self._unmarked += self._claimer.store()
+        if self._unmarked > leases.MAX_UNMARKED:
+            leases.mark(tx, handler.name)
+            self._unmarked = 0
+        if self._must_wake:
+            self._must_wake = False
+            keys.wake(tx, handler)
+            if handler.key_by:  # no row may overtake one of its key that has yet to be woken
+                self._claimer.until = _read_queue(tx, handler.name)().first_overdue
+
+
+def _read_queue(tx: Transaction, queue: str) -> Callable[[], _Queue]:
+    found = tx.send("queue_facts", queue=queue)
+
+    def parse() -> _Queue:
+        [(health, unmarked, wake_at, sort_time, seq)] = found()
+        overdue = tx.now >= (wake_at or tx.now + 1)
+        return _Queue(healths.decode(health), int(unmarked), (sort_time, seq) if overdue else None)
+
+    return parse

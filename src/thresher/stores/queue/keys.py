@@ -1,0 +1,124 @@
+"""What `order_by` and `coalesce_by` ask of the store. `core/ordering.py` has their rules.
+
+A row that may not run yet is blocked, which takes it out of the index that claims read. A blocked
+row always has an older row of its key that is ready or held. When rows of a key are settled, the
+next few are unblocked, which keeps that true.
+
+Under `coalesce_by`, a newer value also replaces an older one that is a suspect or waits to retry,
+and once it is handled, the key's dead letters are superseded.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+
+from msgspec.structs import replace
+
+from thresher.core.handlers import MAX_MEMBERS, AnyHandler
+from thresher.core.messages import Hold, Row, position
+from thresher.core.policy.state import Batch, Suspicion
+from thresher.core.settlement import Settlement
+from thresher.stores.protocol import Transaction
+from thresher.stores.queue import batches, rows, states
+
+
+def unblock(tx: Transaction, handler: AnyHandler, scope: str, keys: Iterable[str | None]) -> None:
+    """Make ready about one batch of the rows behind these keys.
+
+    Freeing them all would let another worker block them all again, once for every batch.
+    """
+    if given := {key for key in keys if key is not None}:
+        total = MAX_MEMBERS if handler.coalesce_by else handler.size
+        states.unblock(tx, handler.name, scope, given, total)
+
+
+def wake(tx: Transaction, handler: AnyHandler) -> None:
+    """Make due rows ready. A coalesced value that waited to retry gives way to newer ones."""
+    woken, keys = states.wake(tx, handler.name), defaultdict(list)
+    for scope, key in woken() if handler.coalesce_by else ():
+        keys[scope].append(key)
+    for scope in keys:
+        unblock(tx, handler, scope, keys[scope])
+
+
+def suspect_key(handler: AnyHandler, batch: Batch, called: Sequence[Row]) -> str | None:
+    """The key whose next value may replace this batch."""
+    replaceable = batch.suspect and handler.coalesce_by and len(batch.items) == 1
+    return called[-1].key if replaceable else None
+
+
+def replaceable_suspects(
+    tx: Transaction, handler: AnyHandler, scope: str, ready: list[Row]
+) -> dict[str | None, list[Row]]:
+    """By key, the rows of the suspects that these rows may replace."""
+    keys = {row.key for row in ready if row.hold & Hold.SUSPECT} if handler.coalesce_by else ()
+    older = defaultdict(list)
+    if keys:
+        found = batches.suspects_of_keys(tx, handler.name, scope, keys)
+        members = (seq for batch in found for seq in chain.from_iterable(batch.items))
+        for row in rows.by_seq(tx, members)():
+            older[row.key].append(row)
+    return dict(older)
+
+
+def replace_suspects(
+    tx: Transaction, queue: str, scope: str, keys: list[str], members: list[Row]
+) -> dict[int, Suspicion]:
+    """A key's new value takes over its record, or one that is often published would never die.
+
+    If it passes, that is no recovery of the old value's error.
+    """
+    newest = {row.key: row.seq for row in sorted(members, key=position)}
+    return {
+        newest[key]: replace(item, error="")
+        for key, batch in batches.drop_suspects(tx, queue, scope, keys).items()
+        for item in batch.suspicions.values()
+    }
+
+
+def prepare_release(
+    tx: Transaction, handler: AnyHandler, settlements: Sequence[Settlement]
+) -> Callable[[Sequence[Settlement]], set[str]]:
+    """Returns what lets the keys of settled calls move on, and names the scopes that it unblocks.
+
+    It does so whatever the handler's options are now, for earlier ones may have blocked rows.
+    """
+    scopes = {s.lease.scope for s in settlements for row in s.lease.rows if row.key is not None}
+    found = tx.send("key_trouble", queue=handler.name, scopes=list(scopes)) if scopes else list
+
+    def release(settled: Sequence[Settlement]) -> set[str]:
+        blocked = {scope for scope, has_blocked, _ in found() if has_blocked}
+        dead = {scope for scope, _, has_dead in found() if has_dead}
+        freed: dict[str, set[str | None]] = defaultdict(set)
+        superseded: dict[str, set[str | None]] = defaultdict(set)
+        for settlement in settled if scopes else ():
+            scope = settlement.lease.scope
+            if scope in blocked:
+                freed[scope] |= _freed_keys(handler, settlement)
+            if handler.coalesce_by and (scope in dead or settlement.letters):
+                superseded[scope] |= _superseded_keys(settlement)
+        for scope, keys in freed.items():
+            unblock(tx, handler, scope, keys)
+        for scope, keys in superseded.items():
+            if given := list(keys - {None}):
+                tx.send("supersede", queue=handler.name, scope=scope, keys=given)
+        return set(freed)
+
+    return release
+
+
+def _freed_keys(handler: AnyHandler, settlement: Settlement) -> set[str | None]:
+    """A coalesced suspect frees its key's newer values too, so that they can replace it."""
+    suspected = handler.coalesce_by and any(batch.suspect for batch in settlement.verdict.batches)
+    return {row.key for row in (settlement.lease.rows if suspected else settlement.ended_rows())}
+
+
+def _superseded_keys(settlement: Settlement) -> set[str | None]:
+    """Keys that were handled, and those whose newest letter was redacted. That one has lost its
+    key, so a replay cannot tell that the key's other letters are older."""
+    called, verdict = settlement.lease.rows, settlement.verdict
+    handled = set(verdict.handled)
+    dead = [row.key for row in called if row.seq in verdict.dead]
+    newest = dict(zip(dead, settlement.letters, strict=True))
+    redacted = {key for key, letter in newest.items() if letter.redacted}
+    return redacted | {row.key for row in called if row.seq in handled}

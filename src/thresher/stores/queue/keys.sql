@@ -1,0 +1,47 @@
+-- name: first_blocked_key
+SELECT key FROM thresher_messages
+WHERE queue = :queue AND scope = :scope AND state = 'blocked' ORDER BY key LIMIT 1
+
+-- name: hold_column
+-- `Row.hold`, for the row `m`. A subquery that does not name `m` runs once, so in a scope where no
+-- key waits, a row costs no look-up.
+CASE
+    WHEN key IS NULL THEN 0
+    WHEN key IN SET_OF(
+        SELECT (SELECT key FROM thresher_messages WHERE seq = CAST(member.value AS bigint))
+        FROM thresher_leases AS l, EACH(l.unmarked) AS member
+        WHERE l.queue = :queue AND l.scope = :scope
+) THEN 1
+    WHEN (SELECT key FROM thresher_messages
+        WHERE queue = :queue AND scope = :scope AND state = 'held' AND key IS NOT NULL
+        ORDER BY key LIMIT 1) IS NULL THEN 0
+    WHEN (SELECT 1 FROM thresher_messages
+        WHERE queue = :queue AND scope = :scope AND state = 'held' AND key = m.key
+        LIMIT 1) IS NULL THEN 0
+    WHEN (SELECT 1 FROM thresher_batches
+        WHERE queue = :queue AND scope = :scope AND state = 'suspect' AND key = m.key
+        LIMIT 1) IS NULL THEN 1
+    ELSE 5
+END + CASE
+    WHEN key IS NULL OR ({first_blocked_key}) IS NULL THEN 0
+    WHEN (SELECT (b.place, b.seq) < (m.place, m.seq) FROM thresher_messages AS b
+        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = m.key
+        ORDER BY place, seq LIMIT 1) THEN 2
+    ELSE 0
+END
+
+-- name: key_trouble
+-- For each scope, whether it has blocked rows, and dead letters that a value may supersede.
+SELECT s.value,
+    (SELECT key FROM thresher_messages
+        WHERE queue = :queue AND scope = s.value AND state = 'blocked'
+        ORDER BY key LIMIT 1) IS NOT NULL,
+    (SELECT key FROM thresher_dead
+        WHERE queue = :queue AND scope = s.value AND key IS NOT NULL AND superseded = 0
+        ORDER BY key LIMIT 1) IS NOT NULL
+FROM EACH(:scopes) AS s
+
+-- name: supersede
+UPDATE thresher_dead SET superseded = 1
+WHERE queue = :queue AND scope = :scope AND key IN TEXTS(:keys) AND key IS NOT NULL
+    AND superseded = 0

@@ -1,0 +1,170 @@
+"""Leases, and the heartbeats that keep them.
+
+One row lists all the calls that a claim took from a scope. A call is fenced by being in that list:
+settling strikes it off, and a worker that takes over a lost lease stores it under a new id.
+
+A new lease is unmarked: it lists its messages, and they stay `ready`, unwritten, while other claims
+read past them. Most are deleted from there. They are marked as held only once there are too many.
+"""
+
+import os
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from thresher.core.policy.state import Batch, Fate, Kind, Lease
+from thresher.stores.protocol import Database, Transaction
+from thresher.stores.queue import states
+
+MAX_UNMARKED = 10_000  # rows in a queue
+
+_encode = msgspec.json.Encoder().encode
+_decode_calls = msgspec.json.Decoder(list[Batch]).decode
+_decode_seqs = msgspec.json.Decoder(list[int]).decode
+
+
+class Stored(NamedTuple):
+    id: str
+    scope: str
+    fate: Fate | None  # None until it is lost
+    unmarked: bool
+    calls: list[Batch]
+
+
+class _New(Struct, gc=False):
+    id: str
+    queue: str
+    scope: str
+    owner: str
+    expires_at: float
+    ahead: int
+    retry: int
+    suspects: int
+    failing_since: float | None
+    dead_at: float
+    members: int
+    calling: int
+    unmarked: str | None
+    calls: str
+
+
+class _Rest(Struct, gc=False):
+    id: str
+    members: int
+    calling: int
+    unmarked: str | None
+    calls: str
+
+
+def add(tx: Transaction, groups: Iterable[Sequence[Lease]], owner: str, seconds: float) -> None:
+    """Store each group of leases, which share an id, as one row."""
+    records = []
+    for group in groups:
+        last = group[-1]
+        batch, is_new = last.batch, last.kind is Kind.FRESH
+        record = _New(
+            last.id, last.queue, last.scope, owner, tx.now + seconds,
+            int(last.start_by is not None), int(not is_new),
+            len(batch.items) if batch.suspect else 0, batch.failing_since, batch.dead_at,
+            *_list_calls([lease.batch for lease in group], unmarked=is_new),
+        )  # fmt: skip
+        records.append(record)
+    tx.send_many("add_leases", records)
+
+
+def read(tx: Transaction, ids: Iterable[str]) -> Callable[[], list[Stored]]:
+    found = tx.send("leases", ids=list(ids))
+    return lambda: [_stored(*record) for record in found()]
+
+
+def first_lost(tx: Transaction, queue: str, scope: str) -> Stored:
+    return _stored(*tx.run("first_lost_lease", queue=queue, scope=scope)[0])
+
+
+def of_queue(tx: Transaction, queue: str) -> list[Stored]:
+    return [_stored(*record) for record in tx.run("leases_of_queue", queue=queue)]
+
+
+def keep_only(tx: Transaction, remaining: Iterable[tuple[Stored, list[Batch]]]) -> None:
+    """Strike all other calls off each lease, and drop a lease that has none left."""
+    ended, rests = [], []
+    for stored, calls in remaining:
+        if calls:
+            rests.append(_Rest(stored.id, *_list_calls(calls, stored.unmarked)))
+        else:
+            ended.append(stored.id)
+    drop(tx, ended)
+    tx.send_many("shrink_leases", rests)
+
+
+def drop(tx: Transaction, ids: list[str]) -> None:
+    if ids:
+        tx.send("drop_leases", ids=ids)
+
+
+def mark(tx: Transaction, queue: str) -> None:
+    """Take the rows of the queue's unmarked leases out of the ready index."""
+    listed = [seqs for (seqs,) in tx.run("unmarked_lists", queue=queue)]
+    states.hold(tx, list(chain.from_iterable(map(_decode_seqs, listed))))
+    tx.send("mark_leases", queue=queue)
+
+
+def any_ahead(tx: Transaction, queue: str) -> bool:
+    """Whether a worker may hold calls that it has yet to start."""
+    return bool(tx.run("leases_ahead", queue=queue))
+
+
+def renew(database: Database, worker: str, queues: list[str], seconds: float) -> None:
+    """Renew all of a worker's leases, with one write."""
+    host, pid = socket.gethostname(), os.getpid()
+    with database.write() as tx:
+        tx.send("renew_worker", id=worker, host=host, pid=pid, queues=queues, lease=seconds)
+
+
+def reap(database: Database) -> bool:
+    """Give up the leases that have run out for lost. Says whether there were any."""
+    with database.write() as tx:
+        tx.send("end_transactions")  # first, for they may hold the rows that come next
+        tx.send("drop_expired_workers")
+        return bool(tx.run("lose_orphans", fate=Fate.CRASHED.value))
+
+
+def release_unknown(database: Database, worker: str, known: Iterable[str]) -> None:
+    """Free the leases that a worker has never heard of, because a commit's reply was lost."""
+    with database.write() as tx:
+        _lose(tx, worker, Fate.NEVER_BEGAN, keep=known)
+
+
+def retire(database: Database, worker: str, hung: Iterable[str] = ()) -> int:
+    """Forget a worker, and count the leases that it left. Those in `hung` timed out."""
+    with database.write() as tx:
+        tx.send("drop_worker", id=worker)
+        return _lose(tx, worker, Fate.CRASHED, keep=hung) + _lose(tx, worker, Fate.HUNG)
+
+
+def any_unconfirmed(database: Database, worker: str, queues: list[str], since: float) -> bool:
+    """Whether a lease belongs to another worker that has not been heard from since then."""
+    with database.read_indexed() as tx:
+        return bool(tx.run("unconfirmed_leases", owner=worker, queues=queues, since=since))
+
+
+def _lose(tx: Transaction, worker: str, fate: Fate, keep: Iterable[str] = ()) -> int:
+    return len(tx.run("lose_leases", owner=worker, keep=list(keep), fate=fate.value))
+
+
+def _stored(id: str, scope: str, fate: int | None, unmarked: bool, calls: str) -> Stored:
+    return Stored(
+        id, scope, None if fate is None else Fate(fate), bool(unmarked), _decode_calls(calls)
+    )
+
+
+def _list_calls(calls: list[Batch], unmarked: bool) -> tuple[int, int, str | None, str]:
+    """The columns `members`, `calling`, `unmarked` and `calls`."""
+    seqs = [seq for batch in calls for item in batch.items for seq in item]
+    idle = 0 if unmarked else sum(len(i) for batch in calls for i in batch.items[batch.count :])
+    listed = _encode(seqs).decode() if unmarked else None
+    return len(seqs), len(seqs) - idle, listed, _encode(calls).decode()

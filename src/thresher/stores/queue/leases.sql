@@ -1,0 +1,74 @@
+-- name: unmarked_rows
+SELECT CAST(member.value AS bigint) FROM thresher_leases AS l, EACH(l.unmarked) AS member
+WHERE l.queue = :queue
+
+-- name: count_unmarked
+SELECT coalesce(sum(members), 0) FROM thresher_leases WHERE queue = :queue AND unmarked IS NOT NULL
+
+-- name: add_leases
+INSERT INTO thresher_leases (id, queue, scope, owner, expires_at, ahead, retry, suspects,
+    failing_since, dead_at, members, calling, unmarked, calls)
+SELECT * FROM RECORDS(
+    id text, queue text, scope text, owner text, expires_at double precision, ahead integer,
+    retry integer, suspects integer, failing_since double precision, dead_at double precision,
+    members integer, calling integer, unmarked text, calls text
+) AS r
+
+-- name: stored_leases
+SELECT id, scope, fate, unmarked IS NOT NULL, calls FROM thresher_leases
+
+-- name: leases
+{stored_leases} WHERE id IN TEXTS(:ids)
+
+-- name: first_lost_lease
+{stored_leases} WHERE queue = :queue AND scope = :scope AND fate IS NOT NULL LIMIT 1
+
+-- name: leases_of_queue
+{stored_leases} WHERE queue = :queue
+
+-- name: shrink_leases
+UPDATE thresher_leases AS l
+SET members = r.members, calling = r.calling, unmarked = r.unmarked, calls = r.calls
+FROM RECORDS(id text, members integer, calling integer, unmarked text, calls text) AS r
+WHERE l.id = r.id
+
+-- name: drop_leases
+DELETE FROM thresher_leases WHERE id IN TEXTS(:ids)
+
+-- name: unmarked_lists
+SELECT unmarked FROM thresher_leases WHERE queue = :queue AND unmarked IS NOT NULL
+
+-- name: mark_leases
+UPDATE thresher_leases SET unmarked = NULL WHERE queue = :queue AND unmarked IS NOT NULL
+
+-- name: leases_ahead
+SELECT 1 FROM thresher_leases WHERE queue = :queue AND ahead = 1 AND fate IS NULL LIMIT 1
+
+-- name: renew_worker
+INSERT INTO thresher_workers (id, host, pid, queues, started_at, seen_at, expires_at)
+VALUES (:id, :host, :pid, :queues, NOW(), NOW(), NOW() + :lease)
+ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, expires_at = excluded.expires_at
+
+-- name: drop_worker
+DELETE FROM thresher_workers WHERE id = :id
+
+-- name: drop_expired_workers
+DELETE FROM thresher_workers WHERE expires_at < NOW()
+
+-- name: is_orphan
+-- A lease's own expires_at is its first term. After that, its worker's heartbeat stands for it.
+fate IS NULL AND expires_at < NOW() AND owner NOT IN (SELECT id FROM thresher_workers)
+
+-- name: lose_orphans
+UPDATE thresher_leases SET fate = :fate WHERE {is_orphan} RETURNING id
+
+-- name: lose_leases
+UPDATE thresher_leases SET fate = :fate
+WHERE fate IS NULL AND owner = :owner AND NOT (id IN TEXTS(:keep))
+RETURNING id
+
+-- name: unconfirmed_leases
+SELECT 1 FROM thresher_leases
+WHERE fate IS NULL AND owner <> :owner AND queue IN TEXTS(:queues)
+    AND owner NOT IN (SELECT id FROM thresher_workers WHERE seen_at > :since)
+LIMIT 1

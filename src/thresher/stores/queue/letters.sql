@@ -1,0 +1,38 @@
+-- name: insert_dead
+INSERT INTO thresher_dead (queue, scope, tenant, id, kind, key, headers, error_type, error,
+    traceback, error_id, reason, attempts, sent_at, failed_at, redacted, superseded, body)
+
+-- name: add_dead
+{insert_dead}
+VALUES (:queue, :scope, :tenant, :id, :kind, :key, :headers, :error_type, :error, :traceback,
+    :error_id, :reason, :attempts, :sent_at, :failed_at, :redacted, :superseded, :body)
+
+-- name: add_dead_from_rows
+{insert_dead}
+SELECT m.queue, m.scope, r.tenant, m.id, m.kind, m.key, m.headers, r.error_type, r.error,
+    r.traceback, r.error_id, r.reason, r.attempts, m.sent_at, r.failed_at, 0, 0, m.body
+FROM RECORDS(
+    seq bigint, tenant text, error_type text, error text, traceback text, error_id text,
+    reason text, attempts integer, failed_at double precision
+) AS r JOIN thresher_messages AS m ON m.seq = r.seq
+
+-- name: add_errors
+INSERT INTO thresher_errors (id, letters, error, traceback)
+SELECT * FROM RECORDS(id text, letters integer, error text, traceback text) AS r
+
+-- name: delete_dead
+DELETE FROM thresher_dead WHERE number IN INTS(:numbers) RETURNING error_id
+
+-- name: release_errors
+UPDATE thresher_errors AS e SET letters = e.letters - r.letters
+FROM RECORDS(id text, letters integer) AS r WHERE e.id = r.id
+
+-- name: delete_unused_errors
+DELETE FROM thresher_errors WHERE id IN TEXTS(:ids) AND letters <= 0
+
+-- name: error_text
+-- These two are for the letter `d`.
+coalesce((SELECT error FROM thresher_errors WHERE id = d.error_id), d.error)
+
+-- name: traceback_text
+coalesce((SELECT traceback FROM thresher_errors WHERE id = d.error_id), d.traceback)

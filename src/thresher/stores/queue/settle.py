@@ -1,0 +1,149 @@
+"""Recording verdicts: every member's fate and the follow-up messages, for many calls at once."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from thresher.core.handlers import AnyHandler
+from thresher.core.messages import DeadRow, Draft
+from thresher.core.policy import health
+from thresher.core.policy.state import WELL, Health, Kind
+from thresher.core.settlement import HealthChange, Settlement
+from thresher.stores.protocol import Transaction
+from thresher.stores.queue import batches, healths, keys, leases, letters, states
+
+
+class Settled(Struct):
+    changes: list[HealthChange | None]  # for each settlement; None if its lease was lost
+    queue: Health
+    follow_ups: list[Draft] = field(default_factory=list)  # the caller is to store these
+    # The scopes that this has given more to do, and whether that is only ready rows.
+    stirred: dict[str, bool] = field(default_factory=dict)
+    unmarked_left: int = 0  # by how many rows the unmarked leases have shrunk
+
+
+class Settler:
+    """Making one sends its reads. The transaction holds the queue's lock."""
+
+    def __init__(
+        self, tx: Transaction, handler: AnyHandler, settlements: Sequence[Settlement]
+    ) -> None:
+        self._tx = tx
+        self._handler = handler
+        self._settlements = settlements
+        self._leases = leases.read(tx, {s.lease.id for s in settlements})
+        self._healths = healths.of_scopes(tx, handler.name, {s.lease.scope for s in settlements})
+        self._release_keys = keys.prepare_release(tx, handler, settlements)
+
+    def settle(self, queue: Health) -> Settled:
+        """`queue` is the handler's health. The caller saves what becomes of it."""
+        result = Settled([], queue)
+        valid = self._fence(result)
+        settled = [s for s, is_valid in zip(self._settlements, valid, strict=True) if is_valid]
+        changes = self._record_health(settled, result)
+        troubled = [
+            (s, change)
+            for s, change in zip(settled, changes, strict=True)
+            if len(s.verdict.handled) < len(s.lease.rows) or s.verdict.batches
+        ]
+        self._add_letters([s for s, _ in troubled if s.letters])
+        self._remove(settled)
+        self._keep(troubled, result)
+        self._wake_suspects(settled, changes)
+        result.stirred = dict.fromkeys(self._release_keys(settled), True) | result.stirred
+        result.follow_ups = [draft for s in settled for draft in s.follow_ups]
+        in_order = iter(changes)
+        result.changes = [next(in_order) if is_valid else None for is_valid in valid]
+        return result
+
+    def _fence(self, result: Settled) -> list[bool]:
+        """Strike the calls off their leases. One that is not listed has been taken over, or has
+        been settled already by a commit whose reply was lost."""
+        found = self._leases()
+        listed = {stored.id: {batch.root: batch for batch in stored.calls} for stored in found}
+        valid = [
+            s.lease.id in listed and listed[s.lease.id].pop(s.lease.batch.root, None) is not None
+            for s in self._settlements
+        ]
+        leases.keep_only(self._tx, [(row, list(listed[row.id].values())) for row in found])
+        unmarked = {stored.id for stored in found if stored.unmarked}
+        result.unmarked_left = sum(
+            [len(s.lease.rows) for s in self._settlements if s.lease.id in unmarked]
+        )
+        return valid
+
+    def _record_health(self, settled: list[Settlement], result: Settled) -> list[HealthChange]:
+        stored, size, now = self._healths(), self._handler.size, self._tx.now
+        scopes, queue, changes = dict(stored), result.queue, []
+        for s in settled:
+            scope_before, queue_before = scopes.get(s.lease.scope, WELL), queue
+            scope = scope_before
+            if not s.given_back:
+                scope, queue = health.ended(scope, queue, s.lease, s.verdict, size, now)
+            if s.error:
+                scope, queue = replace(scope, error=s.error), replace(queue, error=s.error)
+            if scope is not scope_before:
+                scopes[s.lease.scope] = scope
+            changes.append(HealthChange(now, scope_before, scope, queue_before, queue))
+        changed = {name: new for name, new in scopes.items() if new != stored.get(name, WELL)}
+        healths.save_scopes(self._tx, self._handler.name, changed)
+        result.queue = queue
+        return changes
+
+    def _add_letters(self, settled: list[Settlement]) -> None:
+        seqs: list[int] = []
+        plain: list[DeadRow] = []
+        for s in settled:
+            if s.hooked:
+                letters.add(self._tx, s.letters)
+            else:
+                seqs += [row.seq for row in s.lease.rows if row.seq in s.verdict.dead]
+                plain += s.letters
+        letters.add_from_rows(self._tx, seqs, plain)
+
+    def _remove(self, settled: list[Settlement]) -> None:
+        ended = list(chain.from_iterable([s.ended_rows() for s in settled]))
+        dedupe_keys = [row.dedupe_key for row in ended if row.dedupe_key]
+        states.remove(self._tx, [row.seq for row in ended], dedupe_keys)
+
+    def _keep(self, troubled: list[tuple[Settlement, HealthChange]], result: Settled) -> None:
+        """Store what is left of the calls' batches."""
+        counted: list[int] = []
+        uncounted: list[int] = []
+        requeued: list[int] = []
+        retry: dict[int, float] = {}
+        waiting = []
+        for s, change in troubled:
+            lease, verdict = s.lease, s.verdict
+            staying = {row.seq for row in lease.rows} - {row.seq for row in s.ended_rows()}
+            counted += staying if verdict.counted else ()
+            uncounted += () if verdict.counted else staying.difference(verdict.requeued)
+            requeued += verdict.requeued
+            retry |= verdict.retry
+            for batch in verdict.batches:
+                if verdict.error is not None and verdict.pause is None:
+                    batch = replace(batch, failure_seq=change.scope.failure_seq)
+                key = keys.suspect_key(self._handler, batch, lease.rows)
+                waiting.append(batches.New(lease.scope, batch, key))
+            if verdict.batches or verdict.requeued:
+                only_rows = not verdict.batches and result.stirred.get(lease.scope, True)
+                result.stirred[lease.scope] = only_rows
+        states.count_attempt(self._tx, counted)
+        states.hold(self._tx, uncounted)
+        states.requeue(self._tx, requeued)
+        states.retry_later(self._tx, retry)
+        batches.add(self._tx, self._handler.name, waiting)
+
+    def _wake_suspects(self, settled: list[Settlement], changes: list[HealthChange]) -> None:
+        passed, recovered = {}, set[str]()
+        for s, change in zip(settled, changes, strict=True):
+            if change.scope.last_pass_seq > change.scope_before.last_pass_seq:
+                passed[s.lease.scope] = change.scope.last_pass_seq
+            if s.verdict.recovered and s.lease.kind is Kind.SUSPECT:
+                recovered |= s.verdict.recovered
+        for scope, failure_seq in passed.items():
+            batches.wake_after_pass(self._tx, self._handler.name, scope, failure_seq)
+        for error in sorted(recovered):
+            batches.wake_after_recovery(self._tx, self._handler.name, error)

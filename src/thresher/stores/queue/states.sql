@@ -1,0 +1,35 @@
+-- name: hold
+UPDATE thresher_messages SET state = 'held' WHERE seq IN INTS(:seqs) AND state <> 'held'
+
+-- name: count_attempt
+UPDATE thresher_messages SET state = 'held', attempts = attempts + 1 WHERE seq IN INTS(:seqs)
+
+-- name: retry_later
+UPDATE thresher_messages AS m
+SET state = 'held', wake_at = r.wake_at, failing_since = coalesce(failing_since, r.now)
+FROM RECORDS(seq bigint, wake_at double precision, now double precision) AS r WHERE m.seq = r.seq
+
+-- name: requeue
+UPDATE thresher_messages SET {ready_again} WHERE seq IN INTS(:seqs) AND state <> 'ready'
+
+-- name: wake
+UPDATE thresher_messages SET {ready_again}, wake_at = NULL
+WHERE seq IN SELECTED(
+    SELECT seq FROM thresher_messages
+    WHERE queue = :queue AND wake_at <= NOW() ORDER BY wake_at, seq LIMIT :limit
+)
+RETURNING scope, key
+
+-- name: block
+UPDATE thresher_messages SET state = 'blocked' WHERE seq IN INTS(:seqs)
+
+-- name: blocked_keys
+-- Each database's `unblock` starts from these.
+SELECT keys.value AS key FROM EACH(:keys) AS keys WHERE (
+    SELECT seq FROM thresher_messages
+    WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = keys.value
+    ORDER BY place, seq LIMIT 1
+) IS NOT NULL
+
+-- name: remove
+DELETE FROM thresher_messages WHERE seq IN INTS(:seqs)

@@ -1,0 +1,1 @@
+"""What a broker's consumer writes to the store."""

@@ -1,0 +1,88 @@
+-- Suspects get timers of their own, leases a table, and dead letters can share an error's text. A
+-- worker of format 1 cannot lease from the new tables, so it raises.
+
+-- The table is copied, because renaming or dropping a column fails in a file with any broken view.
+CREATE TABLE thresher_old_batches AS SELECT * FROM thresher_batches;
+DROP TABLE thresher_batches;
+
+CREATE TABLE thresher_leases (
+    id TEXT PRIMARY KEY,
+    queue TEXT NOT NULL,
+    scope TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    fate INTEGER,
+    expires_at REAL NOT NULL,
+    ahead INTEGER NOT NULL,
+    retry INTEGER NOT NULL,
+    suspects INTEGER NOT NULL,
+    failing_since REAL,
+    dead_at REAL,
+    members INTEGER NOT NULL,
+    calling INTEGER NOT NULL,
+    unmarked TEXT,
+    calls TEXT NOT NULL
+);
+
+CREATE INDEX thresher_leases_scopes ON thresher_leases (queue, scope);
+CREATE INDEX thresher_leases_lost ON thresher_leases (queue, scope) WHERE fate IS NOT NULL;
+
+INSERT INTO thresher_leases (id, queue, scope, owner, fate, expires_at, ahead, retry, suspects,
+    members, calling, calls)
+SELECT id, queue, scope, coalesce(owner, ''), CASE WHEN state = 'lost' THEN hung END, due_at, 0,
+    1 - loose, 0, members, calling, '[' || batch || ']'
+FROM thresher_old_batches WHERE state IN ('running', 'lost');
+
+UPDATE thresher_messages SET state = 'held' WHERE seq IN (
+    SELECT member.atom FROM thresher_old_batches AS b, json_tree(b.batch, '$.items') AS member
+    WHERE b.loose = 1
+);
+
+CREATE TABLE thresher_batches (
+    id TEXT PRIMARY KEY,
+    queue TEXT NOT NULL,
+    scope TEXT NOT NULL,
+    state TEXT NOT NULL,
+    due_at REAL NOT NULL,
+    failure_seq INTEGER NOT NULL,
+    key TEXT,
+    members INTEGER NOT NULL,
+    last_seq INTEGER NOT NULL,
+    suspects INTEGER NOT NULL DEFAULT 0,
+    failing_since REAL,
+    awaits TEXT,
+    soon_at REAL,
+    dead_at REAL,
+    batch TEXT NOT NULL
+);
+
+INSERT INTO thresher_batches (id, queue, scope, state, due_at, failure_seq, key, members, last_seq,
+    batch)
+SELECT id, queue, scope, state, due_at, 0, key, members, last_seq, batch
+FROM thresher_old_batches WHERE state IN ('waiting', 'suspect');
+DROP TABLE thresher_old_batches;
+
+-- Each suspect is tried at once, and that gives it a record of the new kind. Until then it awaits
+-- a text that is no error's signature, so nothing wakes it to share a call.
+UPDATE thresher_batches
+SET suspects = 1, awaits = 'its next try', dead_at = due_at, due_at = 0,
+    failing_since = json_extract(batch, '$.failing_since')
+WHERE state = 'suspect';
+
+CREATE INDEX thresher_batches_due ON thresher_batches (queue, scope, state, due_at);
+CREATE INDEX thresher_batches_suspects ON thresher_batches (queue, scope, state, failing_since)
+    WHERE state = 'suspect';
+CREATE INDEX thresher_batches_awaits ON thresher_batches (queue, awaits, scope, state)
+    WHERE state = 'suspect';
+CREATE INDEX thresher_batches_suspect_keys ON thresher_batches (queue, scope, state, key)
+    WHERE state = 'suspect' AND key IS NOT NULL;
+
+CREATE TABLE thresher_errors (
+    id TEXT PRIMARY KEY,
+    letters INTEGER NOT NULL,
+    error TEXT NOT NULL,
+    traceback TEXT NOT NULL
+);
+
+ALTER TABLE thresher_dead ADD error_id TEXT;
+
+UPDATE thresher_meta SET version = 2;

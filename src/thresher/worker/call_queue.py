@@ -1,0 +1,92 @@
+"""One handler's calls in this worker, from their lease until they are settled.
+
+    dispatcher --add--> waiting --take--> running --finish--> ended --collect--> dispatcher
+
+Quick calls are leased ahead of a free slot, so that many share one exchange with the store. Those
+go back unstarted if they wait too long, or if any call fails, for the policy may want to slow down.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from thresher.core.handlers import AnyHandler
+from thresher.stores.queue.exchange import MAX_ROWS
+from thresher.worker.call import Call
+
+WORK_AHEAD = 0.05  # seconds
+MAX_AHEAD = 2_000  # calls
+# A call that settles in its own transaction rewrites the list of all that were leased with it.
+MAX_AHEAD_IN_TRANSACTIONS = 20
+GROWTH = 4
+
+
+class CallQueue:
+    """`take` and `finish` are for any thread. The rest is the dispatcher's."""
+
+    def __init__(self, handler: AnyHandler, wake_dispatcher: Callable[[], None]) -> None:
+        self.handler = handler
+        self.leased: set[Call] = set()  # all that are not settled
+        self.waiting: deque[Call] = deque()
+        self.ahead = 0  # how many calls to hold beyond `concurrency`
+        self.wake_runner: Callable[[], None] = lambda: None
+        self.closed = False  # the worker is stopping
+        self._ended: deque[Call] = deque()
+        self._halted = False
+        self._wake_dispatcher = wake_dispatcher
+
+    def add(self, calls: Sequence[Call]) -> None:
+        self.leased.update(calls)
+        self.waiting.extend(calls)
+        if self.waiting:
+            self.wake_runner()
+
+    def take(self) -> Call | None:
+        while True:
+            try:
+                call = self.waiting.popleft()
+            except IndexError:
+                return None
+            if call.lease.start_by is None or not (self._halted or self.closed or call.is_stale()):
+                return call
+            call.give_back()
+            self.finish(call)
+
+    def finish(self, call: Call) -> None:
+        self._ended.append(call)
+        if _is_trouble(call):
+            self._halted = True
+        # With one call still to run, the next exchange can overlap it.
+        if self._halted or len(self.waiting) <= 1:
+            self._wake_dispatcher()
+
+    def collect(self) -> list[Call]:
+        """The calls that have ended since the last time."""
+        with suppress(IndexError):
+            if self.closed or self.waiting[0].is_stale():
+                self._halted = True
+        if self._halted:
+            self.add(list(iter(self.take, None)))  # taking gives back those that were leased ahead
+            self._halted = False
+        return [self._ended.popleft() for _ in range(len(self._ended))]
+
+    def forget(self, calls: Sequence[Call]) -> None:
+        self.leased.difference_update(calls)
+        for call in calls:
+            del call.settlement  # its error's traceback leads back here, with the handler's locals
+
+    def adapt(self, ended: Sequence[Call]) -> None:
+        """Hold as many calls as would run in `WORK_AHEAD`, at the rate at which these did."""
+        if any(map(_is_trouble, ended)):
+            self.ahead = 0
+            return
+        count, members = len(ended), sum([len(call.lease.rows) for call in ended])
+        seconds = ended[-1].started_at + ended[-1].seconds - min([c.started_at for c in ended])
+        most = MAX_AHEAD_IN_TRANSACTIONS if self.handler.connection else MAX_AHEAD
+        share = min(WORK_AHEAD / max(seconds, 1e-6), GROWTH, MAX_ROWS / members)
+        self.ahead = min(int(count * share), most)
+
+
+def _is_trouble(call: Call) -> bool:
+    verdict = call.settlement.verdict
+    return verdict.error is not None or not verdict.counted or bool(verdict.batches)

@@ -1,0 +1,51 @@
+"""What a worker is made from."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from thresher.core.context import BatchContext
+from thresher.core.handlers import AnyHandler
+from thresher.core.intake import Intake
+from thresher.core.letters import Hook
+from thresher.core.policy.state import Mode, Policy
+from thresher.core.routing import Router
+from thresher.core.rules import Rule
+from thresher.stores.queue.batches import new_id
+from thresher.stores.store import Store
+from thresher.worker.observer import Observer
+
+Middleware = Callable[
+    [BatchContext], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
+]
+
+
+@dataclass
+class WorkerContext:
+    store: Store
+    handlers: Sequence[AnyHandler]
+    router: Router
+    lease: float
+    rules: Sequence[Rule] = ()
+    middleware: Sequence[Middleware] = ()
+    hook: Hook | None = None
+    intakes: Sequence[Intake] = ()
+    observers: Sequence[Observer] = ()
+    mode: Mode = field(default_factory=Mode)
+    id: str = field(default_factory=new_id)
+    random: Random = field(default_factory=Random)
+    state: Any = None  # what `lifespan` yielded
+    loop: asyncio.AbstractEventLoop | None = None  # where coroutines run
+    # Each call runs in a fresh copy of these.
+    variables: contextvars.Context = field(default_factory=contextvars.copy_context)
+
+    @property
+    def queues(self) -> list[str]:
+        return [handler.name for handler in self.handlers]
+
+    def policy(self, handler: AnyHandler) -> Policy:
+        return Policy(handler, (*handler.rules, *self.rules), self.mode)

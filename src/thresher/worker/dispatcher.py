@@ -1,0 +1,275 @@
+"""Decides what a worker settles and leases, and when. It is all that schedules.
+
+Each `step` collects the calls that have ended, makes one exchange for each handler that needs one,
+and queues the new calls for their runners. It has no threads, so a test can step it by hand.
+"""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Callable
+from itertools import chain, zip_longest
+
+from thresher.core.handlers import AnyHandler
+from thresher.core.keys import describe_scope
+from thresher.core.policy.state import Lease
+from thresher.core.settlement import HealthChange
+from thresher.stores.protocol import Contended
+from thresher.stores.queue import scan
+from thresher.stores.queue.claim import Claim, Claimant, Room
+from thresher.stores.queue.exchange import Exchange, exchange
+from thresher.worker.call import Call
+from thresher.worker.call_queue import CallQueue
+from thresher.worker.context import WorkerContext
+from thresher.worker.due import DueScopes
+from thresher.worker.observer import Report
+
+log = logging.getLogger("thresher")
+
+# While calls wait for a slot, those that have ended are committed this often.
+COMMIT_INTERVAL = 0.04
+MAX_ROUNDS = 32  # of claims in one exchange, which holds the queue's lock
+CONTENDED_RETRY = 0.25
+
+
+class _Lane:
+    """All that the dispatcher keeps for one handler."""
+
+    def __init__(self, calls: CallQueue, due: DueScopes, context: WorkerContext) -> None:
+        self.calls = calls
+        self.due = due
+        self.policy = context.policy(calls.handler)
+        self.ended: list[Call] = []
+        # Calls whose follow-up may wait for another transaction, and when each is tried alone.
+        self.contended: deque[tuple[float, Call]] = deque()
+        self.exchanged_at = -math.inf
+
+    @property
+    def free_slots(self) -> int:
+        """Below zero while calls wait for one."""
+        return self.calls.handler.concurrency - len(self.calls.leased) + len(self.ended)
+
+
+class Dispatcher:
+    """`wake` is called from any thread when a step is due. `most_calls` caps the calls held."""
+
+    def __init__(
+        self,
+        context: WorkerContext,
+        wake: Callable[[], None] = lambda: None,
+        most_calls: int | None = None,
+        leases_ahead: bool = True,
+    ) -> None:
+        self.queues = {handler.name: CallQueue(handler, wake) for handler in context.handlers}
+        self.next_at = math.inf  # on the monotonic clock, when the next step is due
+        self.abandoned: set[str] = set()  # leases whose calls ran, and could not be settled
+        self._context = context
+        self._database = context.store.database
+        self._clock = self._database.clock
+        self._most_calls = most_calls
+        self._leases_ahead = leases_ahead
+        self._lanes = deque(
+            _Lane(calls, DueScopes(context, calls.handler, self._due_at), context)
+            for calls in self.queues.values()
+        )
+        # After crashes, a call may need the process to run few others.
+        self._awaits_room: tuple[_Lane, int] | None = None
+        self._limits: dict[Call, int] = {}
+        self._was_limited = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(calls.leased for calls in self.queues.values())
+
+    @property
+    def is_contended(self) -> bool:
+        return any(lane.contended for lane in self._lanes)
+
+    def calls(self) -> list[Call]:
+        """All that are leased and not yet settled. It may be called from any thread."""
+        return [call for calls in self.queues.values() for call in list(calls.leased)]
+
+    def step(self, leasing: bool = True) -> list[Report]:
+        """After a `StoreError` nothing is lost: the next step settles the same calls."""
+        self.next_at, reports = math.inf, []
+        self._was_limited = bool(self._limits or self._awaits_room)
+        lanes = [lane for lane in self._lanes if self._collect(lane)]
+        scanned = self._scan(lanes) if leasing else []
+        for lane in lanes:
+            reports += self._settle_contended(lane)
+            reports += self._serve(lane, leasing, lane in scanned)
+        self._lanes.rotate(-1)
+        return reports
+
+    def halt(self) -> None:
+        """Start no call that was leased ahead. It may be called from any thread."""
+        for calls in self.queues.values():
+            calls.closed = True
+
+    def abandon(self) -> None:
+        """Forget the calls that have ended. Their leases will be lost."""
+        for lane in self._lanes:
+            ended, lane.ended = lane.ended + [call for _, call in lane.contended], []
+            lane.contended.clear()
+            lane.calls.forget(ended)
+            self.abandoned.update(call.lease.id for call in ended)
+
+    def _collect(self, lane: _Lane) -> bool:
+        """Says whether the lane should be served now."""
+        lane.ended += lane.calls.collect()
+        if lane.free_slots >= 0:
+            return True
+        now = self._clock.monotonic()
+        is_due = now >= lane.exchanged_at + COMMIT_INTERVAL
+        self._due_at((now if is_due else lane.exchanged_at) + COMMIT_INTERVAL)
+        return is_due
+
+    def _scan(self, lanes: list[_Lane]) -> list[_Lane]:
+        """A lane with nothing to lease settles first, for that may be what gives it more."""
+        stale = [
+            lane
+            for lane in lanes
+            if (lane.due.has_any() if lane.ended else self._room(lane).slots)
+            and lane.due.is_stale()
+        ]
+        names = [lane.calls.handler.name for lane in stale]
+        states = scan.queue_states(self._database, names) if stale else {}
+        for lane, name in zip(stale, names, strict=True):
+            lane.due.refresh(states[name])
+        return stale
+
+    def _serve(self, lane: _Lane, leasing: bool, scanned: bool) -> list[Report]:
+        calls, ended, reports = lane.calls, lane.ended, []
+        if ended and self._leases_ahead:
+            calls.adapt(ended)
+        if calls.handler.connection:
+            lane.ended = [call for call in ended if call.change is None]
+            reports = self._settled(lane, [(call, call.change) for call in ended if call.change])
+        room = self._room(lane) if leasing else Room(0)
+        leased = 0
+        if lane.ended or (lane.due.has_any() and (room.slots or (ended and room.ahead))):
+            try:
+                more, leased = self._exchange(lane, lane.ended, room)
+                lane.ended = []
+                reports += more
+            except Contended:
+                if not any(call.settlement.may_wait for call in lane.ended):
+                    raise
+                lane.contended += [(0, call) for call in lane.ended if call.settlement.may_wait]
+                lane.ended = [call for call in lane.ended if not call.settlement.may_wait]
+                self._due_at(0)
+        if lane.free_slots < 0:
+            self._due_at(lane.exchanged_at + COMMIT_INTERVAL)
+        elif leasing and (ended or leased or not scanned) and self._is_worth_a_look(lane, ended):
+            self._due_at(0)
+        return reports
+
+    def _is_worth_a_look(self, lane: _Lane, ended: list[Call]) -> bool:
+        if ended and self._was_limited:  # the room that they leave may be another lane's
+            return True
+        return bool(self._room(lane).slots) and (lane.due.has_any() or lane.due.is_stale())
+
+    def _settle_contended(self, lane: _Lane) -> list[Report]:
+        reports: list[Report] = []
+        if lane.contended and lane.contended[0][0] <= self._clock.monotonic():
+            call = lane.contended[0][1]
+            try:
+                reports, _ = self._exchange(lane, [call], Room(0))
+            except Contended:
+                lane.contended.append((self._clock.monotonic() + CONTENDED_RETRY, call))
+            lane.contended.popleft()
+        if lane.contended:
+            self._due_at(lane.contended[0][0])
+        return reports
+
+    def _room(self, lane: _Lane) -> Room:
+        """What the lane may lease, once its ended calls are settled."""
+        handler, free = lane.calls.handler, lane.free_slots
+        running = sum([len(other.calls.leased) for other in self._lanes]) - len(lane.ended)
+        limits = [most for call, most in self._limits.items() if call not in lane.ended]
+        limits += [self._most_calls] if self._most_calls else []
+        if self._awaits_room:
+            limits.append(self._awaits_room[1] if self._awaits_room[0] is lane else 0)
+        if limits:
+            return Room(max(0, min(free, min(limits) - running)), 0, running)
+        room = Room(max(0, free), max(0, lane.calls.ahead + min(0, free)), running)
+        if room.ahead and handler.key_by and handler.size > 1:
+            room.busy = {call.lease.scope for call in lane.calls.leased.difference(lane.ended)}
+        return room
+
+    def _exchange(self, lane: _Lane, ended: list[Call], room: Room) -> tuple[list[Report], int]:
+        """Returns the reports, and how many calls it has leased."""
+        context, settlements = self._context, [call.settlement for call in ended]
+        who = Claimant(context.id, context.lease, context.random, lane.due.trusted)
+        with exchange(self._database, lane.policy, who, settlements) as opened:
+            leased_at = self._clock.monotonic()
+            lane.due.settled(settlements, opened.settled)
+            claims = self._claim(lane, opened, room)
+        lane.exchanged_at = self._clock.monotonic()
+        reports = self._settled(lane, list(zip(ended, opened.settled.changes, strict=True)))
+        calls = [Call(context, lane.policy, lease, leased_at) for lease in _in_turn(claims)]
+        for claim in claims:
+            if claim.most_calls and claim.leases:
+                [call] = [call for call in calls if call.lease is claim.leases[0]]
+                self._limits[call] = claim.most_calls
+            for observer in context.observers if claim.expired else ():
+                observer.expired(lane.calls.handler, claim.scope, claim.expired)
+        lane.calls.add(calls)
+        return reports, len(calls)
+
+    def _claim(self, lane: _Lane, opened: Exchange, room: Room) -> list[Claim]:
+        """One round fills a healthy handler's room. Further ones are only for its free slots."""
+        claims: list[Claim] = []
+        if room.slots and self._awaits_room:
+            self._awaits_room = None
+        for _ in range(MAX_ROUNDS):
+            if room.is_used_up or not (scopes := lane.due.next(room.slots + room.ahead)):
+                break
+            started = self._clock.monotonic()
+            found = opened.claim(scopes, room, lane.due.share(room.slots + room.ahead))
+            lane.due.claimed(found, self._clock.monotonic() - started)
+            claims += found
+            if found[-1].most_calls and not found[-1].leases:
+                self._awaits_room = lane, found[-1].most_calls
+            if not room.slots or any(claim.again for claim in found):
+                break
+        return claims
+
+    def _settled(
+        self, lane: _Lane, results: list[tuple[Call, HealthChange | None]]
+    ) -> list[Report]:
+        handler = lane.calls.handler
+        reports = [
+            Report(handler, call.lease, call.settlement, change, call.items, call.seconds)
+            for call, change in results
+            if change and not call.settlement.given_back
+        ]
+        if len(reports) < len(results):
+            _tell_lost(handler, [call for call, change in results if not change])
+        ended = [call for call, _ in results]
+        lane.calls.forget(ended)
+        for call in ended if self._limits else ():
+            self._limits.pop(call, None)
+        for observer in self._context.observers if reports else ():
+            try:
+                observer.settled(reports)
+            except Exception:
+                log.exception("%s: a settled call could not be reported.", handler.name)
+        return reports
+
+    def _due_at(self, moment: float) -> None:
+        self.next_at = min(self.next_at, moment)
+
+
+def _in_turn(claims: list[Claim]) -> list[Lease]:
+    """Those with a slot come first. Otherwise the scopes take turns."""
+    if len(claims) == 1:
+        return list(claims[0].leases)
+    turns = chain.from_iterable(zip_longest(*[claim.leases for claim in claims]))
+    return sorted(filter(None, turns), key=lambda lease: lease.start_by is not None)
+
+
+def _tell_lost(handler: AnyHandler, calls: list[Call]) -> None:
+    for scope in {call.lease.scope for call in calls if call.items is not None}:
+        where = describe_scope(handler.name, scope)
+        log.warning("%s: another worker took over a batch, so this result is void.", where)

@@ -1,0 +1,241 @@
+"""Which of a handler's scopes probably have a call due, and in what order they get their turn."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+
+from thresher.core.handlers import AnyHandler
+from thresher.core.policy import breaker, pacing
+from thresher.core.policy.state import Health, Kind, Scope, Signal
+from thresher.core.settlement import Settlement
+from thresher.stores.queue import scan
+from thresher.stores.queue.claim import Claim
+from thresher.stores.queue.scan import QueueState
+from thresher.stores.queue.settle import Settled
+from thresher.worker.context import WorkerContext
+
+# A busy worker looks for new scopes this often, unless that takes over a twentieth of its time.
+SCAN_INTERVAL = 0.1
+MOST_IN_TURN = 2 * scan.PAGE
+TRUSTED_SCOPES = 200
+NEWEST_SCOPES = 8
+TROUBLE_MEMORY = 60
+# Scopes that would wait longer than this for their handler's breaker are dropped, and found anew.
+LONGEST_HOLD = 0.25
+
+# Scopes in order, each with whether its next call is probably a new batch.
+_Line = OrderedDict[str, bool]
+
+
+class _Search:
+    """When a search last ran, and what it cost."""
+
+    at = -math.inf
+    cost = 0.0
+    wasted = 0.0  # the part that went on scopes with nothing due
+
+    @property
+    def rested_at(self) -> float:
+        """However often it is woken, a worker wastes at most a fifth of its time on it."""
+        return self.at + 4 * self.wasted if self.wasted > 0.002 else -math.inf
+
+
+class DueScopes:
+    """Scopes take turns by name. While several fail, every other turn goes to a favoured one: it
+    has lately passed here, or holds one of the newest messages. Those are looked up directly, so a
+    healthy scope does not wait for a scan of all that are failing.
+    """
+
+    def __init__(
+        self, context: WorkerContext, handler: AnyHandler, due_at: Callable[[float], None]
+    ) -> None:
+        self.trusted: OrderedDict[str, None] = OrderedDict()
+        self._context = context
+        self._handler = handler
+        self._policy = context.policy(handler)
+        self._database = context.store.database
+        self._clock = self._database.clock
+        self._due_at = due_at  # is told when more will be due, on the monotonic clock
+        self._in_turn, self._favoured = _Line(), _Line()
+        self._offered = self._in_turn  # the line that `next` last took from
+        self._resting: dict[str, float] = {}  # scopes not worth a look until then
+        self._held_until = -math.inf  # those in turn wait for the handler's breaker or throttle
+        self._served = ""  # the scope that last had its turn
+        self._paged = False  # the scopes take more than one page
+        self._more = False  # other scopes are due too, and come after those in turn
+        self._cut_at: str | None = None  # where a scan stopped, to let the favoured have a look
+        self._troubled_until = -math.inf
+        self._favoured_next = True
+        self._newest: list[str] = []
+        self._seen = 0  # scopes, in the latest scan
+        self._scan, self._newest_search, self._looked_at = _Search(), _Search(), -math.inf
+
+    def has_any(self) -> bool:
+        return bool(self._next_line())
+
+    def next(self, most: int) -> dict[str, bool]:
+        """The scopes to claim from. Tell `claimed` what came of it."""
+        line = self._offered = self._next_line()
+        return dict(islice(line.items(), 1 if self._favoured else most))
+
+    def share(self, calls: int) -> int:
+        """How many of these calls each of those scopes may have."""
+        return 1 if self._more or self._favoured else max(1, calls // len(self._offered))
+
+    def claimed(self, claims: list[Claim], seconds: float) -> None:
+        line, now = self._offered, self._clock.monotonic()
+        in_turn = line is self._in_turn
+        for claim in claims:
+            if not claim.leases and (claim.needs_slot or claim.most_calls):
+                continue  # it keeps its turn
+            if claim.held and in_turn:  # and so are the other scopes
+                self._held_until = now + claim.due_in
+                self._due_at(self._held_until)
+                if claim.due_in > LONGEST_HOLD:
+                    line.clear()
+                return
+            del line[claim.scope]
+            self._served = claim.scope if in_turn else self._served
+            if claim.again or (claim.more and not (in_turn and self._more)):
+                line[claim.scope] = claim.is_new
+            if claim.leases:
+                self._favoured_next = in_turn
+            elif claim.again:
+                self._due_at(now)
+            elif claim.ripe_in is not None:
+                self._resting[claim.scope] = now + min(claim.ripe_in, max(0.05, 10 * seconds))
+                self._due_at(self._resting[claim.scope])
+            else:  # another worker was quicker, or the scope's next call lies ahead
+                self._due_at(now + claim.due_in)
+
+    def settled(self, settlements: Sequence[Settlement], result: Settled) -> None:
+        self._note(result.queue)
+        passed = [s.lease.scope for s in settlements if s.verdict.signal is Signal.PASSED]
+        for scope in list(dict.fromkeys(passed))[-TRUSTED_SCOPES:]:
+            self.trusted[scope] = None
+            self.trusted.move_to_end(scope)
+            if len(self.trusted) > TRUSTED_SCOPES:
+                self.trusted.popitem(last=False)
+        for scope, is_new in result.stirred.items():
+            if scope in self._in_turn or not (self._more or self._troubled):
+                self._in_turn[scope] = is_new
+
+    def is_stale(self) -> bool:
+        now = self._clock.monotonic()
+        if self._troubled and now >= self._looked_at + SCAN_INTERVAL:
+            return True
+        return not self._in_turn or now >= self._next_scan
+
+    def refresh(self, state: QueueState) -> None:
+        started = self._looked_at = self._clock.monotonic()
+        search = self._scan
+        self._note(state.health)
+        if started < search.rested_at:
+            self._due_at(search.rested_at)
+        elif not self._in_turn or started >= self._next_scan:
+            self._find_in_turn(state, started)
+            search.at = self._clock.monotonic()
+            search.cost = search.at - started
+            useful = 0 if self._troubled else len(self._in_turn) / max(1, self._seen)
+            search.wasted = search.cost * (1 - useful)
+        self._favoured = self._find_favoured(state, started) if self._troubled else _Line()
+
+    def _next_line(self) -> _Line:
+        if is_held := self._clock.monotonic() < self._held_until:
+            self._due_at(self._held_until)
+        if is_held or not self._in_turn or (self._favoured_next and self._favoured):
+            return self._favoured
+        return self._in_turn
+
+    def _note(self, health: Health) -> None:
+        if len(health.run.scopes) > 1:
+            self._troubled_until = self._clock.monotonic() + TROUBLE_MEMORY
+
+    @property
+    def _troubled(self) -> bool:
+        return self._clock.monotonic() < self._troubled_until
+
+    @property
+    def _next_scan(self) -> float:
+        return self._scan.at + max(SCAN_INTERVAL, 20 * self._scan.cost)
+
+    def _find_in_turn(self, state: QueueState, started: float) -> None:
+        draining, health = self._context.mode.draining, state.health
+        if state.wake_at is not None and state.wake_at <= state.now:
+            self._context.store.wake(self._handler)
+            self._due_at(started)
+        elif state.wake_at is not None and not draining:
+            self._due_at(started + (state.wake_at - state.now))
+        self._resting = {scope: until for scope, until in self._resting.items() if until > started}
+        self._held_until, self._seen, due = -math.inf, 0, []
+        # Behind the handler's open breaker only one call can begin, and then only on its timer.
+        rationed = self._troubled and self._paged and breaker.is_open(health, self._policy)
+        if rationed and health.next_try > state.now and not draining:
+            self._due_at(started + (health.next_try - state.now))
+        elif state.busy:
+            found = self._due(self._scopes(state, started), state, started)
+            due = list(islice(found, 1 if rationed else MOST_IN_TURN))
+        cut_at, self._cut_at = self._cut_at, None
+        self._more = len(due) >= MOST_IN_TURN or cut_at is not None
+        if cut_at is not None and not due:
+            self._served = cut_at
+        self._in_turn = _Line(sorted(due, key=lambda entry: (entry[0] <= self._served, entry)))
+
+    def _find_favoured(self, state: QueueState, started: float) -> _Line:
+        search, run = self._newest_search, state.health.run
+        if (now := self._clock.monotonic()) < search.rested_at:
+            self._due_at(search.rested_at)
+        else:
+            self._newest = scan.newest_scopes(self._database, self._handler.name, NEWEST_SCOPES)
+            search.at = self._clock.monotonic()
+            search.wasted = search.at - now
+        # The first scopes to fail get turns too: their canaries show whether anything passes.
+        others = (
+            [*self._newest, *run.scopes] if run.failures % 4 < 2 else [*run.scopes, *self._newest]
+        )
+        names = list(dict.fromkeys([*self.trusted, *others]))
+        with self._database.read_indexed() as tx:
+            found = scan.named(tx, self._policy, names, state.health, state.now, self.trusted)()
+        due = dict(self._due(found, state, started))
+        return _Line((name, due[name]) for name in names if name in due)
+
+    def _due(
+        self, scopes: Iterable[Scope], state: QueueState, started: float
+    ) -> Iterator[tuple[str, bool]]:
+        """Those that have a call due. For the others, it notes when they will."""
+        for scope in scopes:
+            call = pacing.plan(scope, state.health, self._policy, state.now)
+            if call is None:
+                continue
+            if call.at > state.now:
+                self._due_at(started + (call.at - state.now))
+            elif call.kind is Kind.FRESH and scope.name in self._resting:
+                self._due_at(self._resting[scope.name])
+            else:
+                yield scope.name, call.kind is Kind.FRESH
+
+    def _scopes(self, state: QueueState, started: float) -> Iterator[Scope]:
+        """Every scope once. If there are many, those whose turn is next come first."""
+        start = _after(self._served) if self._paged else ""
+        for first, end in [(start, None), ("", start)] if start else [("", None)]:
+            while True:
+                page = scan.page(self._database, self._policy, first, state, self.trusted)
+                within = [scope for scope in page if end is None or scope.name < end]
+                self._seen += len(within)
+                wraps = self._paged and bool(start) and end is None
+                self._paged = self._seen >= scan.PAGE or wraps
+                yield from within
+                if len(within) < scan.PAGE:
+                    break
+                first = _after(within[-1].name)
+                too_long = self._clock.monotonic() > started + SCAN_INTERVAL
+                if too_long and self._troubled and not self._context.mode.draining:
+                    self._cut_at = within[-1].name
+                    self._due_at(started)
+                    return
+
+
+def _after(scope: str) -> str:
+    """Text that sorts after this scope, and before the next."""
+    return scope + " "
