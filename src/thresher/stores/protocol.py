@@ -36,11 +36,6 @@ class Transaction(Protocol):
     def send_many(self, name: str, records: Sequence[Struct]) -> None:
         """Send a statement whose RECORDS are these, field for field. It has no other parameter."""
 
-    def send_each(
-        self, name: str, queue: str, scopes: list[str], limit: int, total: int
-    ) -> Callable[[], dict[str, list[Record]]]:
-        """Read up to `limit` ready rows of each scope, stopping once it has about `total`."""
-
     def stream(self, name: str, /, **parameters: Any) -> AbstractContextManager["Fetch"]:
         """Fetch the statement's rows a few at a time, all from one snapshot."""
 
@@ -52,6 +47,13 @@ class Transaction(Protocol):
 
     def lock(self, queue: str) -> None:
         """Exclude the queue's other claims and settlements until the transaction ends."""
+
+
+class ExchangeTransaction(Transaction, Protocol):
+    def send_each(
+        self, name: str, queue: str, scopes: list[str], limit: int, total: int
+    ) -> Callable[[], dict[str, list[Record]]]:
+        """Read up to `limit` ready rows of each scope, stopping once it has about `total`."""
 
 
 Fetch = Callable[[int], list[Record]]
@@ -87,7 +89,7 @@ class Database(Protocol):
     def write(self, queue: str | None = None) -> AbstractContextManager[Transaction]:
         """A transaction that is durable when it exits. It holds the queue's lock, if named."""
 
-    def exchange(self, queue: str) -> AbstractContextManager[Transaction]:
+    def exchange(self, queue: str) -> AbstractContextManager[ExchangeTransaction]:
         """As `write`, with statements that are sent ahead sharing a round trip."""
 
     def publish(

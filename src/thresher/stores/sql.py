@@ -50,13 +50,13 @@ def load_statements(dialect: str, macros: Mapping[str, Replacement]) -> dict[str
 def bind(
     statements: Mapping[str, str], name: str, parameters: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
-    """A statement's text and parameters. A list travels as JSON, whatever its length or driver."""
+    """A statement's text and parameters. Lists and dicts travel as JSON, whatever the driver."""
     text = statements[name]
     if "MATCHES" in text:
         tests = filter(None, (statements.get(f"dead_if_{given}") for given in parameters))
         text = text.replace("MATCHES", " AND ".join(tests) or "true")
     for given, value in parameters.items():
-        if type(value) is list:
+        if type(value) in (list, dict):
             parameters[given] = _encode(value).decode()
     return text, parameters
 

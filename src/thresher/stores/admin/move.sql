@@ -18,7 +18,7 @@ HAVING max(CASE WHEN queue = :queue AND state = 'held' THEN place END)
     >= min(CASE WHEN queue = :other THEN place END)
 
 -- name: release_keys
-UPDATE thresher_messages SET {ready_again}, wake_at = NULL
+UPDATE thresher_messages SET state = 'ready' {out_of_turn}, wake_at = NULL
 WHERE queue = :queue AND scope = :scope AND state = 'held' AND key IN TEXTS(:keys)
     AND key IS NOT NULL
 
@@ -34,7 +34,7 @@ SELECT (SELECT count(*) FROM thresher_messages WHERE queue = :queue),
     (SELECT count(*) FROM thresher_dead WHERE queue = :queue)
 
 -- name: move_messages
-UPDATE thresher_messages SET queue = :new WHERE queue = :old
+UPDATE thresher_messages SET queue = :new {out_of_turn} WHERE queue = :old
 
 -- name: move_dead
 UPDATE thresher_dead SET queue = :new WHERE queue = :old

@@ -16,11 +16,11 @@ from thresher.core.errors import ConfigError, StoreError
 from thresher.core.signatures import Need
 from thresher.stores.postgres import schema
 from thresher.stores.postgres.handler_transaction import PostgresHandlerTransaction, finish
-from thresher.stores.postgres.pipeline import Pipeline
+from thresher.stores.postgres.heads import Heads
+from thresher.stores.postgres.pipeline import ExchangeTransaction, Pipeline
 from thresher.stores.postgres.transaction import (
     PLANNER,
     Execute,
-    PipelinedTransaction,
     PostgresTransaction,
     set_locally,
 )
@@ -57,6 +57,7 @@ class Postgres:
         self._thread = threading.local()
         self._handler_connections: dict[tuple[Need, Any], list[PostgresHandlerTransaction]] = {}
         self._cursors: dict[Connection, psycopg.Cursor[Any]] = {}
+        self._heads: dict[str, Heads] = {}
         self._direct = False
         self._durable_by_default = False
         self._notified_at = 0.0
@@ -90,16 +91,16 @@ class Postgres:
             connection.commit()
 
     @contextmanager
-    def exchange(self, queue: str) -> Iterator[PostgresTransaction]:
+    def exchange(self, queue: str) -> Iterator[ExchangeTransaction]:
         with self._connection() as connection:
             try:
                 with connection.pipeline() as mode:
                     pipeline = Pipeline(connection, mode.sync)
                     pipeline.send(f"BEGIN {_ISOLATION}", None)
                     pipeline.send(self._own_settings(LOCK_TIMEOUT), None)
-                    yield PipelinedTransaction(
-                        pipeline.send, self.address.schema, self.clock, queue
-                    )
+                    heads = self._heads.setdefault(queue, Heads())
+                    schema = self.address.schema
+                    yield ExchangeTransaction(pipeline, schema, self.clock, queue, heads)
                     pipeline.send("COMMIT", None)
                 pipeline.collect()
             except (psycopg.errors.DeadlockDetected, psycopg.errors.LockNotAvailable) as error:

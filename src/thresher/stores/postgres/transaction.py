@@ -4,8 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from itertools import chain, groupby
-from operator import itemgetter
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -58,9 +57,13 @@ def statements(schema: str) -> dict[str, str]:
             r"\s+": " ",  # psycopg parses a long statement anew each time
         },
     )
-    for name in ("ready_rows", "ready_keyed_rows"):  # for `send_each`
-        of_one = loaded[name].replace("%(scope)s", "wanted.value")
-        loaded[f"each_{name}"] = loaded["each_scope"].replace("OF_ONE_SCOPE", of_one)
+    for name, outer, inner in [
+        ("each_ready_rows", "each_scope", "ready_rows"),
+        ("each_ready_keyed_rows", "each_scope", "ready_keyed_rows"),
+        ("heads", "heads", "head"),
+    ]:
+        of_one = loaded[inner].replace("%(scope)s", "wanted.value")
+        loaded[name] = loaded[outer].replace("OF_ONE_SCOPE", of_one)
     return loaded
 
 
@@ -98,27 +101,9 @@ class PostgresTransaction:
         if records:
             self.send(name, records=list(records))
 
-    def send_each(
-        self, name: str, queue: str, scopes: list[str], limit: int, total: int
-    ) -> Callable[[], dict[str, list[Record]]]:
-        if len(scopes) <= 1:
-            sent = {s: self.send(name, queue=queue, scope=s, limit=limit) for s in scopes}
-            return lambda: {scope: rows() for scope, rows in sent.items()}
-        most = total + limit
-        parameters = {"queue": queue, "scopes": scopes, "limit": limit, "total": most}
-        found = self.send(f"each_{name}", **parameters)
-
-        def group() -> dict[str, list[Record]]:
-            records = found()
-            whole = scopes[: scopes.index(records[-1][-1])] if len(records) == most else scopes
-            rows = {s: [r[:-1] for r in run] for s, run in groupby(records, itemgetter(-1))}
-            return {scope: rows.get(scope, []) for scope in whole}
-
-        return group
-
     @contextmanager
     def stream(self, name: str, /, **parameters: Any) -> Iterator[Fetch]:
-        text, parameters = sql.bind(self._statements, name, parameters)
+        text, parameters = sql.bind(self._statements, name, {**parameters, "heads": {}})
         self._streams += 1
         cursor = f"thresher_rows_{self._streams}"  # it ends with the transaction
         self._execute(f"DECLARE {cursor} NO SCROLL CURSOR FOR {text}", parameters)
@@ -168,24 +153,3 @@ class PostgresTransaction:
 
     def opened(self, rows: list[Record]) -> None:
         self._now = self._clock.now() if self._clock.virtual else rows[0][0]
-
-
-class PipelinedTransaction(PostgresTransaction):
-    """For an exchange. It begins by taking the queue's lock, and does not wait for it."""
-
-    def __init__(
-        self, send: Callable[[str, Any], Pending], schema: str, clock: Clock, queue: str
-    ) -> None:
-        super().__init__(lambda text, parameters: send(text, parameters)(), schema, clock)
-        self._send_ahead = send
-        self._opening = send(self.opening(queue), None)
-        self._now = None
-
-    @property
-    def now(self) -> float:
-        if self._now is None:
-            self.opened(self._opening())
-        return super().now
-
-    def _send(self, text: str, parameters: dict[str, Any]) -> Pending:
-        return self._send_ahead(text, parameters)

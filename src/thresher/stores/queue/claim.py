@@ -17,7 +17,7 @@ from thresher.core.ordering import ordered_keys, without
 from thresher.core.policy import pacing, probing, suspects
 from thresher.core.policy.health import batch_size
 from thresher.core.policy.state import Batch, Fate, Health, Kind, Lease, Policy, Scope
-from thresher.stores.protocol import Transaction
+from thresher.stores.protocol import ExchangeTransaction
 from thresher.stores.queue import batches, healths, keys, leases, rows, states
 from thresher.stores.queue.states import MAX_CHORES
 
@@ -79,7 +79,9 @@ class Room(Struct):
 class Claimer:
     """The claims of one exchange. They are written by `store`."""
 
-    def __init__(self, tx: Transaction, policy: Policy, who: Claimant, queue: Health) -> None:
+    def __init__(
+        self, tx: ExchangeTransaction, policy: Policy, who: Claimant, queue: Health
+    ) -> None:
         self.queue_health = queue
         self.until: Position | None = None  # keyed rows from here on may not run yet
         self._tx = tx

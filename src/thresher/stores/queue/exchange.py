@@ -17,7 +17,7 @@ from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Position, Row
 from thresher.core.policy.state import Health, Policy
 from thresher.core.settlement import HealthChange, Settlement
-from thresher.stores.protocol import Database, Transaction
+from thresher.stores.protocol import Database, ExchangeTransaction, Transaction
 from thresher.stores.queue import healths, keys, leases, publish, rows, scan
 from thresher.stores.queue.claim import Claim, Claimant, Claimer, Room
 from thresher.stores.queue.settle import Settled, Settler
@@ -62,7 +62,11 @@ def settle_alone(tx: Transaction, handler: AnyHandler, settlement: Settlement) -
 
 class Exchange:
     def __init__(
-        self, tx: Transaction, policy: Policy, who: Claimant, settlements: Sequence[Settlement]
+        self,
+        tx: ExchangeTransaction,
+        policy: Policy,
+        who: Claimant,
+        settlements: Sequence[Settlement],
     ) -> None:
         self._tx, self._policy, self._who, self._handler = tx, policy, who, policy.handler
         read_queue = _read_queue(tx, self._handler.name)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Row, position
-from thresher.stores.protocol import Transaction
+from thresher.stores.protocol import ExchangeTransaction, Transaction
 
 
 class Expired(NamedTuple):
@@ -17,7 +17,7 @@ class Expired(NamedTuple):
 
 
 def ready(
-    tx: Transaction, handler: AnyHandler, scopes: list[str], each: int, total: int
+    tx: ExchangeTransaction, handler: AnyHandler, scopes: list[str], each: int, total: int
 ) -> Callable[[], dict[str, list[Row]]]:
     """The first rows of each scope that no lease holds. Scopes past about `total` are left out."""
     statement = "ready_keyed_rows" if handler.key_by else "ready_rows"

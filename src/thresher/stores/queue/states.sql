@@ -10,10 +10,10 @@ SET state = 'held', wake_at = r.wake_at, failing_since = coalesce(failing_since,
 FROM RECORDS(seq bigint, wake_at double precision, now double precision) AS r WHERE m.seq = r.seq
 
 -- name: requeue
-UPDATE thresher_messages SET {ready_again} WHERE seq IN INTS(:seqs) AND state <> 'ready'
+UPDATE thresher_messages SET state = 'ready' {out_of_turn} WHERE seq IN INTS(:seqs) AND state <> 'ready'
 
 -- name: wake
-UPDATE thresher_messages SET {ready_again}, wake_at = NULL
+UPDATE thresher_messages SET state = 'ready' {out_of_turn}, wake_at = NULL
 WHERE seq IN SELECTED(
     SELECT seq FROM thresher_messages
     WHERE queue = :queue AND wake_at <= NOW() ORDER BY wake_at, seq LIMIT :limit

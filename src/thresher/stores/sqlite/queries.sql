@@ -30,17 +30,16 @@ SELECT :seq, :queue, :scope, iif(:delay IS NULL, 'ready', 'scheduled'),
     :place + coalesce(:delay, 0), NOW() + :delay, :id, :kind, :key, :weight, :dedupe_key,
     coalesce(:sent_at, NOW()), NOW() + :expires_in, :headers, :body
 
--- name: ready_again
-state = 'ready'
+-- name: out_of_turn
+-- A deleted row leaves the index at once. So claims read from its start, and need neither of these.
 
 -- name: past_the_removed
--- A deleted row leaves the index at once, so there is nothing to skip.
 
 -- name: unblock
 WITH keys AS MATERIALIZED (
     {blocked_keys}
 )
-UPDATE thresher_messages SET {ready_again} WHERE seq IN (
+UPDATE thresher_messages SET state = 'ready' {out_of_turn} WHERE seq IN (
     SELECT m.seq FROM keys CROSS JOIN thresher_messages AS m
     WHERE m.seq IN (
         SELECT seq FROM thresher_messages

@@ -66,6 +66,11 @@ CREATE INDEX batches_awaits ON thresher_batches (queue, awaits, scope) WHERE sta
 DROP INDEX thresher_messages_timers;
 CREATE INDEX messages_timers ON thresher_messages (queue, wake_at, seq) WHERE wake_at IS NOT NULL;
 
+-- Rows that have become ready behind where a claim may start to read.
+ALTER TABLE thresher_messages ADD returned boolean;
+CREATE INDEX messages_returned ON thresher_messages (queue, scope, place, seq)
+    WHERE state = 'ready' AND returned;
+
 CREATE TABLE thresher_errors (
     id text COLLATE "C" PRIMARY KEY,
     letters integer NOT NULL,
