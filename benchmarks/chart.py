@@ -1,16 +1,17 @@
-"""The drain rates as an SVG bar chart."""
+"""The page's comparisons as an SVG bar chart."""
 
+import statistics
 from html import escape
 
-from benchmarks.plan import TARGETS
-from benchmarks.report import Results, rounded
+from benchmarks.page import COMPARISONS, Entry
+from benchmarks.report import rounded
+from benchmarks.results import Results
 
-WIDTH, LEFT, LONGEST, ROW = 800, 300, 410, 26
-GROUPS = {
-    "SQLite": ["sqlite.drain.floor", "sqlite.drain.huey"],
-    "PostgreSQL": ["postgres.drain.floor", "postgres.drain.pgmq", "postgres.drain.pgqueuer"],
-    "Redis Streams": ["source.redis"],
-    "RabbitMQ": ["source.rabbitmq"],
+WIDTH, LEFT, LONGEST, ROW = 800, 330, 380, 24
+PANELS = {
+    "batches": "Batches of 500",
+    "singles": "One message a call",
+    "brokers": "From a broker",
 }
 # The chart has its own background, since a page's theme need not be the system's.
 STYLE = """
@@ -23,40 +24,22 @@ text { font: 14px system-ui, sans-serif; fill: #1f2328 }
 }
 """
 TITLE = "Messages handled a second"
-LABELS = {"Floor": "hand-written floor"}
+NOTE = "One worker, and a handler that only counts. Each panel has its own scale."
 
 
 def draw(results: Results) -> str:
-    groups = {
-        group: {
-            case: results.median(case)
-            for name in names
-            for case in (TARGETS[name].case, TARGETS[name].against)
-            if case not in results.problems
-        }
-        for group, names in GROUPS.items()
-    }
-    most = max((rate for rates in groups.values() for rate in rates.values()), default=1)
-    shapes = [
-        _text(20, 30, TITLE, "bold"),
-        _text(20, 50, "One worker, batches of 500, a handler that only counts", "note"),
-    ]
+    shapes = [_text(20, 30, TITLE, "bold"), _text(20, 50, NOTE, "note")]
     y = 58
-    for group, rates in groups.items():
-        y += 14
-        shapes.append(_text(20, y + 14, group, "bold"))
-        for case, rate in rates.items():
-            system = case.title.partition(",")[0]
-            kind = "peer" if case.is_peer else "floor" if system == "Floor" else "ours"
-            label = (
-                "Thresher, via SQLite" if case.module == "sources" else LABELS.get(system, system)
-            )
-            length = max(1, LONGEST * rate / most)
-            shapes += [
-                _text(LEFT - 10, y + 14, label, anchor="end"),
-                f'<rect class="{kind}" x="{LEFT}" y="{y}" width="{length:.1f}" height="18"/>',
-                _text(LEFT + length + 8, y + 14, rounded(rate), "bold" if kind == "ours" else ""),
-            ]
+    for section, heading in PANELS.items():
+        rates = {
+            entry: statistics.median(results.figures(entry.case))
+            for entry in COMPARISONS[section]
+            if results.has(entry.case)
+        }
+        shapes.append(_text(20, y + 28, heading, "bold"))
+        y += 14 + ROW
+        for entry, rate in rates.items():
+            shapes += _bar(y, entry, rate, max(1, LONGEST * rate / max(rates.values())))
             y += ROW
     return "\n".join(
         [
@@ -68,6 +51,17 @@ def draw(results: Results) -> str:
             "</svg>\n",
         ]
     )
+
+
+def _bar(y: float, entry: Entry, rate: float, length: float) -> list[str]:
+    case = entry.case
+    kind = "peer" if case.is_peer else "floor" if case.module.startswith("floors.") else "ours"
+    return [
+        _text(20, y + 14, entry.store, "note"),
+        _text(LEFT - 10, y + 14, entry.system.replace("`", ""), anchor="end"),
+        f'<rect class="{kind}" x="{LEFT}" y="{y}" width="{length:.1f}" height="18"/>',
+        _text(LEFT + length + 8, y + 14, rounded(rate), "bold" if kind == "ours" else ""),
+    ]
 
 
 def _text(x: float, y: float, text: str, style: str = "", anchor: str = "start") -> str:

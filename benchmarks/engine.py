@@ -3,13 +3,16 @@
 import asyncio
 import logging
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import thresher
 from benchmarks.workload import (
     SIZE,
+    SMALL_TENANT,
     Event,
     Place,
     PoisonedTally,
@@ -18,10 +21,10 @@ from benchmarks.workload import (
     events,
     peak_megabytes,
 )
-from thresher.worker.setup import Observer, Report
 
 HOT_KEYS = 40
 HOUR = 3600
+TENANT_SIZES = {"tenants": SIZE, "small-tenants": SMALL_TENANT}
 HELD_BACK = ("blocked", "delayed", "paused")
 KEYS = {
     "hot": {"coalesce_by": lambda event: event.number % HOT_KEYS},
@@ -31,19 +34,26 @@ KEYS = {
 }
 
 
-class Settled(Observer):
-    """Notes when the latest settlement was committed."""
+@dataclass
+class Receipt:
+    number: int
 
-    at = 0.0
 
-    def settled(self, report: Report) -> None:
-        self.at = time.monotonic()
+@thresher.batch(size=SIZE)
+def receipts(items: list[Receipt]) -> None:
+    raise AssertionError("A follow-up ran before it was due.")
 
 
 def batch(handle: Callable[[list[Event]], None], shape: str = "", **options: Any) -> Any:
     @thresher.batch(size=SIZE, name=shape or "plain", **KEYS.get(shape, {}), **options)
-    def handler(items: list[Event]) -> None:
+    def handler(items: list[Event], outcome: thresher.Outcome) -> None:
         handle(items)
+        if shape == "dead":
+            for item in items:
+                outcome.dead_letter(item, "refused")
+        elif shape == "follow-ups":
+            for item in items:  # delayed, so that the drain is this handler's alone
+                outcome.publish(Receipt(item.number), delay=HOUR)
 
     return handler
 
@@ -54,13 +64,36 @@ def open_app(place: Place, *handlers: Any, **options: Any) -> closing[thresher.A
     return closing(app)
 
 
+def timed_drain(app: thresher.App, expected: thresher.Drained) -> float:
+    """The messages settled a second, over the whole of `drain()`."""
+    if expected.dead:
+        logging.disable()  # printing each dead letter would time the terminal
+    warm_up()
+    started = time.monotonic()
+    drained = app.drain()
+    seconds = time.monotonic() - started
+    check(drained, expected, "the drain")
+    return (drained.handled + drained.dead) / seconds
+
+
+def warm_up() -> None:
+    """Drain another store first, so that what a worker imports on first use is not timed."""
+    with closing(thresher.App([batch(lambda items: None)], store="memory://")) as app:
+        app.publish_many(events(SIZE))
+        app.drain()
+
+
 def fill(place: Place, count: int, shape: str = "") -> None:
     if shape in HELD_BACK:
         hold_back(place, count, shape)
-    tenants = count // SIZE
-    tenant = (lambda event: f"t{event.number % tenants}") if shape == "tenants" else None
+    options = {}
+    if shape in TENANT_SIZES:
+        tenants = count // TENANT_SIZES[shape]
+        options["tenant"] = lambda event: f"t{event.number % tenants}"
+    if shape == "ids":
+        options["id"] = lambda event: str(uuid.uuid4())
     with open_app(place, batch(print, shape)) as app:
-        app.publish_many(events(count), tenant=tenant)
+        app.publish_many(events(count), **options)
 
 
 def hold_back(place: Place, count: int, shape: str) -> None:
@@ -83,20 +116,23 @@ def hold_back(place: Place, count: int, shape: str) -> None:
 
 
 def drain(place: Place, count: int, shape: str = "", **options: Any) -> dict[str, float]:
-    tally, settled = Tally(count), Settled()
-    with open_app(place, batch(tally.handle, shape), **options) as app:
-        app._observers.append(settled)
-        started = time.monotonic()
-        drained = app.drain()
-    left = count if shape in HELD_BACK else 0
-    check(drained, thresher.Drained(handled=count, left=left), "the drain")
+    tally = Tally(count)
+    handlers = [batch(tally.handle, shape), *([receipts] if shape == "follow-ups" else [])]
+    with open_app(place, *handlers, **options) as app:
+        rate = timed_drain(app, expect(count, shape))
     if shape == "hot":
         check(tally.seen[-HOT_KEYS:].count(1), HOT_KEYS, "keys that ended on their newest value")
     else:
         tally.verify()
-    if shape == "tenants":
-        check(tally.calls, count // SIZE, "full batches")
-    return {"rate": count / (settled.at - started), "megabytes": peak_megabytes()}
+    if shape in TENANT_SIZES:
+        check(tally.calls, count // TENANT_SIZES[shape], "calls, at one for each tenant")
+    return {"rate": rate, "megabytes": peak_megabytes()}
+
+
+def expect(count: int, shape: str) -> thresher.Drained:
+    if shape == "dead":
+        return thresher.Drained(dead=count)
+    return thresher.Drained(handled=count, left=count if shape in (*HELD_BACK, "follow-ups") else 0)
 
 
 def publish(place: Place, count: int) -> dict[str, float]:

@@ -2,12 +2,14 @@
 
 import os
 import secrets
+import shutil
 import sqlite3
 import statistics
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -71,16 +73,19 @@ def version(kind: str) -> str:
 
 
 @contextmanager
-def _sqlite(folder: str, name: str) -> Iterator[str]:
+def _sqlite(folder: str, name: str, original: Place | None) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix=f".{name}", dir=folder) as own:
+        for file in Path(original.sqlite).parent.iterdir() if original else ():
+            with open(shutil.copy(file, own), "rb+") as copy:
+                os.fsync(copy.fileno())  # or a timed commit would pay for writing the copy
         yield str(Path(own, "queue.db").absolute())
 
 
 @contextmanager
-def _postgres(url: str, name: str) -> Iterator[str]:
+def _postgres(url: str, name: str, original: Place | None) -> Iterator[str]:
     parts = urlsplit(url)
     with psycopg.connect(url, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
+        admin.execute(f"CREATE DATABASE {name} TEMPLATE {original.name if original else 'DEFAULT'}")
         try:
             admin.execute(f"ALTER DATABASE {name} SET synchronous_commit = on")
             yield f"postgresql://{parts.netloc}/{name}?{parts.query}".removesuffix("?")
@@ -108,20 +113,26 @@ def _rabbitmq(url: str, name: str) -> Iterator[str]:
 
 
 @contextmanager
-def fresh(kinds: Iterable[str]) -> Iterator[Place]:
-    makers = {"sqlite": _sqlite, "postgres": _postgres, "redis": _redis, "rabbitmq": _rabbitmq}
+def fresh(kinds: Iterable[str], original: Place | None = None) -> Iterator[Place]:
+    """An empty place, or one whose database is a copy of the original's."""
+    makers = {
+        "sqlite": partial(_sqlite, original=original),
+        "postgres": partial(_postgres, original=original),
+        "redis": _redis,
+        "rabbitmq": _rabbitmq,
+    }
     name = f"thresher_bench_{secrets.token_hex(6)}"
     with ExitStack() as stack:
         made = {kind: stack.enter_context(makers[kind](address(kind), name)) for kind in kinds}
         yield Place(name, **made)
 
 
-def analyze(place: Place) -> None:
-    """Do now what autovacuum would do at some moment of a drain, so that plans do not flip."""
+def vacuum(place: Place) -> None:
+    """Do now what autovacuum would do at some moment of a timed run."""
     if place.postgres:
         with psycopg.connect(place.postgres, autocommit=True) as connection:
             tables = connection.execute("SELECT relid::regclass::text FROM pg_stat_user_tables")
-            connection.execute(f"ANALYZE {', '.join(name for (name,) in tables)}")
+            connection.execute(f"VACUUM ANALYZE {', '.join(name for (name,) in tables)}")
 
 
 def store_megabytes(place: Place) -> float:

@@ -1,12 +1,15 @@
 """What is measured, and the target that each figure is held to."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-from benchmarks.workload import SIZE
+from benchmarks.workload import SIZE, SMALL_TENANT
 
 STORES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
-BACKLOG = 100_000
+# Counts are sized for about a second of work. A shorter run is mostly its start and one hiccup.
+BACKLOG = {"sqlite": 300_000, "postgres": 150_000}
 STEADY_RATE = 5_000
 
 
@@ -21,6 +24,7 @@ class Case:
     steps: tuple[str, ...] = ("fill", "drain")
     options: dict[str, object] = field(default_factory=dict)
     least: int = SIZE  # a scaled count is a multiple of this
+    once: bool = False  # one run already gives a median of many samples
 
     @property
     def is_peer(self) -> bool:
@@ -31,18 +35,45 @@ class Case:
 
 
 @dataclass
-class Target:
-    """With `against`, the least ratio of two rates. Without, a limit on `figure`."""
+class Figure:
+    """A number that a step returns, and the side of its bound that it should be on."""
 
-    case: Case
-    bound: float
-    against: Case | None = None
-    figure: str = "rate"
+    meaning: str
+    relation: str
+    decimals: int
+
+    def show(self, value: float) -> str:
+        return f"{value:.{self.decimals}f}"
+
+
+RELATIONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+FIGURES = {
+    "rate": Figure("a ratio of two rates", "at least", 2),
+    "of_ideal": Figure("the rate over the ideal", "at least", 2),
+    "flatness": Figure("the last fifth's rate over the first's", "at least", 2),
+    "trips": Figure("round trips for a batch", "at most", 1),
+    "threads": Figure("the worker's threads at their peak", "under", 0),
+    "megabytes": Figure("the worker's peak memory, MB", "under", 0),
+    "milliseconds": Figure("publish to call, ms", "under", 1),
+    "idle": Figure("an idle worker's share of a core, %", "under", 2),
+}
+
+
+class Target:
+    """A bound on the case's rate over that of the fastest it is `against`, or on its `figure`."""
+
+    def __init__(self, case: Case, bound: float, *against: Case, figure: str = "rate") -> None:
+        self.case, self.bound, self.against, self.figure = case, bound, against, figure
+        self.cases = (case, *against)
+
+    def met_by(self, value: float) -> bool:
+        return RELATIONS[FIGURES[self.figure].relation](value, self.bound)
 
 
 HUEY = Case("huey, SQLite: drain", ("sqlite",), "peers.huey", 5_000)
 PGMQ = Case("pgmq, PostgreSQL: drain", ("postgres",), "peers.pgmq", 30_000)
 PGQUEUER = Case("pgqueuer, PostgreSQL: drain", ("postgres",), "peers.pgqueuer", 20_000)
+AWA = Case("awa, PostgreSQL: drain", ("postgres",), "peers.awa", 10_000)
 FASTSTREAM = Case("FastStream, Redis: drain", ("redis",), "peers.faststream", 50_000)
 CELERY = Case("celery-batches, RabbitMQ: drain", ("rabbitmq",), "peers.celery_batches", 10_000)
 
@@ -50,53 +81,106 @@ DRAIN_PEERS = {
     "sqlite": [("huey", HUEY, 25), ("faststream", FASTSTREAM, 2)],
     "postgres": [("pgmq", PGMQ, 2.5), ("pgqueuer", PGQUEUER, 5)],
 }
+SINGLE_PEERS = {"sqlite": (8, HUEY), "postgres": (2.5, PGQUEUER, AWA)}
+
+Rows = Iterator[tuple[str, Target]]
 
 
-def _store_targets(store: str) -> Iterator[tuple[str, Target]]:
-    def ours(title: str, count: int = BACKLOG, *steps: str, **options: object) -> Case:
-        steps = steps or ("fill", "drain")
-        module = "processes" if "workers" in options or "latency" in steps else "engine"
-        return Case(f"Thresher, {STORES[store]}: {title}", (store,), module, count, steps, options)
+def _ours(store: str, title: str, module: str, count: int, **fields: Any) -> Case:
+    return Case(f"Thresher, {STORES[store]}: {title}", (store,), module, count, **fields)
 
-    def floor(title: str, count: int, *steps: str) -> Case:
-        return Case(f"Floor, {STORES[store]}: {title}", (store,), f"floors.{store}", count, steps)
 
-    plain = ours("drain")
-    loop = floor("drain", BACKLOG, "fill", "drain")
-    yield "drain.floor", Target(plain, 0.5 if store == "sqlite" else 0.7, loop)
+def _floor(store: str, title: str, count: int, **fields: Any) -> Case:
+    return Case(f"Floor, {STORES[store]}: {title}", (store,), f"floors.{store}", count, **fields)
+
+
+def _batches(store: str) -> Rows:
+    backlog = BACKLOG[store]
+    plain = _ours(store, "drain", "engine", backlog)
+    floor = _floor(store, "drain", backlog)
+    yield "drain.floor", Target(plain, 0.8 if store == "sqlite" else 1.3, floor)
     for name, peer, times in DRAIN_PEERS[store]:
         yield f"drain.{name}", Target(plain, times, peer)
-    for name, shape, title in [
-        ("coalesce-40", "hot", "`coalesce_by`, 40 keys"),
-        ("coalesce-distinct", "distinct", "`coalesce_by`, all keys distinct"),
-        ("order", "ordered", "`order_by`, 10,000 keys"),
+    for name, shape, title, count, bound in [
+        ("coalesce-40", "hot", "`coalesce_by`, 40 keys", backlog, 0.5),
+        ("coalesce-distinct", "distinct", "`coalesce_by`, all keys distinct", backlog, 0.5),
+        ("order", "ordered", "`order_by`, 10,000 keys", backlog, 0.5),
+        ("ids", "ids", "published with random ids", 100_000, 0.4),
+        ("follow-ups", "follow-ups", "a follow-up for each message", 100_000, 0.4),
+        ("dead", "dead", "all dead-lettered", 100_000, 0.4),
+        ("blocked", "blocked", "behind as many blocked", backlog, 0.7),
+        ("delayed", "delayed", "behind as many delayed", backlog, 0.7),
+        ("paused", "paused", "behind as many paused", backlog, 0.7),
+        ("tenants", "tenants", "1,000 tenants with 500 messages each", 1_000 * SIZE, 0.7),
+        ("small-tenants", "small-tenants", "3,000 tenants with 3 each", 3_000 * SMALL_TENANT, 0.15),
     ]:
-        yield name, Target(ours(title, shape=shape), 0.5, plain)
-    for shape in ("blocked", "delayed", "paused"):
-        yield shape, Target(ours(f"behind as many {shape}", shape=shape), 0.7, plain)
-    tenants = ours("a full batch for each tenant", 1_000 * SIZE, shape="tenants")
-    yield "tenants", Target(tenants, 0.7, plain)
-    deep = ours("drain, ten times the backlog", 10 * BACKLOG)
+        least = SMALL_TENANT if shape == "small-tenants" else SIZE
+        case = _ours(store, title, "engine", count, options={"shape": shape}, least=least)
+        yield name, Target(case, bound, plain)
+    deep = _ours(store, "a backlog of a million", "engine", 1_000_000)
     yield "backlog.rate", Target(deep, 0.7, plain)
     yield "backlog.memory", Target(deep, 100, figure="megabytes")
 
-    bulk = floor("`executemany`" if store == "sqlite" else "`COPY`", BACKLOG, "publish_many")
-    yield "publish-many", Target(ours("`publish_many`", BACKLOG, "publish_many"), 0.3, bulk)
-    single = ours("`publish`, one by one", 3_000, "publish")
-    yield "publish-one", Target(single, 0.6, floor("insert and commit", 3_000, "publish"))
-    concurrent = ours("100 concurrent `publish_async`", 20_000, "publish_async")
+
+def _singles(store: str) -> Rows:
+    for kind, title in [("def", "`@handler`, `def`"), ("async", "`@handler`, `async def`")]:
+        case = _ours(store, title, "singles", 50_000, options={"kind": kind})
+        yield f"handler.{kind}", Target(case, *SINGLE_PEERS[store])
+    title = "500 async calls at once, 50 ms each"
+    waiting = _ours(store, title, "singles", 20_000, steps=("fill", "drain_waiting"))
+    yield "concurrent.rate", Target(waiting, 0.8, figure="of_ideal")
+    yield "concurrent.threads", Target(waiting, 20, figure="threads")
+
+
+def _publishing(store: str) -> Rows:
+    count, steps = BACKLOG[store], ("publish_many",)
+    bulk = _floor(store, "`executemany`" if store == "sqlite" else "`COPY`", count, steps=steps)
+    many = _ours(store, "`publish_many`", "engine", count, steps=steps)
+    yield "publish-many", Target(many, 0.4, bulk)
+    single = _ours(store, "`publish`, one by one", "engine", 3_000, steps=("publish",))
+    insert = _floor(store, "insert and commit", 3_000, steps=("publish",))
+    yield "publish-one", Target(single, 0.6, insert)
+    title = "100 concurrent `publish_async`"
+    concurrent = _ours(store, title, "engine", 20_000, steps=("publish_async",))
     yield "publish-async", Target(concurrent, 5, single)
 
-    if store == "postgres":
-        for name, shape, keys in [("plain", "", ""), ("keys", "ordered", ", `order_by`")]:
-            one = ours(f"1 worker, 50 ms a call{keys}", BACKLOG // 4, shape=shape, workers=1)
-            four = ours(f"4 workers, 50 ms a call{keys}", BACKLOG, shape=shape, workers=4)
-            yield f"workers.{name}", Target(four, 3.5, one)
 
-    quiet = ours("`max_wait=0`", 25, "latency")
-    quiet.least = 1
+def _quiet(store: str) -> Rows:
+    quiet = _ours(store, "`max_wait=0`", "processes", 25, steps=("latency",), least=1, once=True)
     yield "latency", Target(quiet, 20, figure="milliseconds")
     yield "idle", Target(quiet, 1, figure="idle")
+
+
+def _server(store: str) -> Rows:
+    """What only a store with a server has: many workers, a network and other clients."""
+    for name, shape, keys in [("plain", "", ""), ("keys", "ordered", ", `order_by`")]:
+        one, four = (
+            _ours(
+                store,
+                f"{who}, 50 ms a call{keys}",
+                "processes",
+                20_000 * workers,
+                options={"shape": shape, "workers": workers},
+            )
+            for who, workers in [("1 worker", 1), ("4 workers", 4)]
+        )
+        yield f"workers.{name}", Target(four, 3.5, one)
+    for name, shape in [("plain", ""), ("order", "ordered"), ("dead", "dead")]:
+        fields = {"options": {"shape": shape}, "least": 10 * SIZE, "once": True}
+        counted = _ours(store, f"round trips, {name}", "round_trips", 30 * SIZE, **fields)
+        yield f"trips.{name}", Target(counted, 3, figure="trips")
+    alone = _ours(store, "drain, no transaction open", "engine", 500_000)
+    title = "drain, a transaction open elsewhere"
+    beside = _ours(store, title, "open_transaction", 500_000, least=5 * SIZE)
+    yield "open-transaction.rate", Target(beside, 0.5, alone)
+    yield "open-transaction.flat", Target(beside, 0.8, figure="flatness")
+
+
+def _store_targets(store: str) -> Rows:
+    for rows in (_batches, _singles, _publishing, _quiet):
+        yield from rows(store)
+    if store == "postgres":
+        yield from _server(store)
 
 
 def _source(broker: str, title: str, count: int) -> Case:

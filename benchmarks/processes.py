@@ -12,7 +12,7 @@ from random import Random
 
 import thresher
 from benchmarks import engine
-from benchmarks.engine import Settled, batch, open_app
+from benchmarks.engine import batch, open_app
 from benchmarks.places import store_megabytes
 from benchmarks.workload import Event, Place, Tally, check, events, peak_megabytes
 
@@ -51,11 +51,11 @@ def fill(place: Place, count: int, workers: int, shape: str = "") -> None:
 
 
 def drain(place: Place, count: int, workers: int, shape: str = "") -> dict[str, float]:
-    """Workers that start together, and whose every call takes 50 ms."""
+    """Workers that start together, and whose every call takes 50 ms. Timed by the calls."""
     tally = Tally(count)
     tally.seen = mmap.mmap(-1, count)  # shared with the children
     handled, started, ended = forks.Value("q"), forks.Value("d"), forks.Value("d")
-    ready, done = forks.Barrier(workers), forks.Event()
+    ready = forks.Barrier(workers)
 
     def handle(items: list[Event]) -> None:
         started.value = started.value or time.monotonic()
@@ -63,21 +63,17 @@ def drain(place: Place, count: int, workers: int, shape: str = "") -> dict[str, 
         tally.handle(items)
         with handled.get_lock():
             handled.value += len(items)
-            if handled.value >= count:
-                done.set()
+            ended.value = time.monotonic()
 
     def work() -> None:
-        settled = Settled()
         with open_app(place, batch(handle, shape, max_wait=0)) as app:
-            app._observers.append(settled)
             ready.wait()
-            serve(app, done.wait)
-        with ended.get_lock():
-            ended.value = max(ended.value, settled.at)
+            serve(app, tally.wait)
 
     with children(*[work] * workers):
         pass
     tally.verify()
+    check(handled.value, count, "deliveries")
     with open_app(place, batch(print, shape)) as app:
         check(pending(app), 0, "messages left")
     return {"rate": count / (ended.value - started.value)}

@@ -1,4 +1,4 @@
-"""Figures as Markdown, which serves the terminal and docs/performance.md alike."""
+"""Figures as Markdown tables."""
 
 import os
 import platform
@@ -6,39 +6,27 @@ import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from benchmarks import places
-from benchmarks.plan import Case, Target
+from benchmarks.plan import FIGURES, Case, Target
+from benchmarks.results import Results
 from benchmarks.workload import POISON, SIZE
 
-PEERS = ("celery", "celery-batches", "faststream", "huey", "pgmq", "pgqueuer")
-LIMITS = {
-    "megabytes": ("the worker's peak memory", " MB"),
-    "milliseconds": ("publish to call, median", " ms"),
-    "idle": ("an idle worker's share of a core", "%"),
-}
-
-
-@dataclass
-class Results:
-    scale: float
-    runs: dict[Case, list[list[Any]]] = field(default_factory=dict)  # by repeat, then by step
-    problems: dict[Case, str] = field(default_factory=dict)
-
-    def values(self, case: Case, figure: str = "rate") -> list[float]:
-        return [steps[-1][figure] for steps in self.runs[case]]
-
-    def median(self, case: Case, figure: str = "rate") -> float:
-        return statistics.median(self.values(case, figure))
+PEERS = ("awa-pg", "celery", "celery-batches", "faststream", "huey", "pgmq", "pgqueuer")
 
 
 def rounded(rate: float) -> str:
     return f"{float(f'{rate:.3g}'):,.0f}"
+
+
+def spread(values: Sequence[float], show: Callable[[float], str]) -> tuple[str, str]:
+    """The median, and the range if there is one."""
+    least, most = show(min(values)), show(max(values))
+    return show(statistics.median(values)), "" if least == most else f"{least} to {most}"
 
 
 def table(head: Sequence[str], align: str, rows: Iterable[Sequence[object]]) -> str:
@@ -54,34 +42,32 @@ def table(head: Sequence[str], align: str, rows: Iterable[Sequence[object]]) -> 
 
 
 def rates(results: Results) -> str:
-    rows = []
-    for case, runs in results.runs.items():
-        if case not in results.problems and "rate" in runs[0][-1]:
-            values = results.values(case)
-            spread = f"{rounded(min(values))} to {rounded(max(values))}"
-            count = case.scaled(results.scale)
-            rows.append((case.title, f"{count:,}", rounded(results.median(case)), spread))
+    rows = [
+        (case.title, f"{case.scaled(results.scale):,}", *spread(results.figures(case), rounded))
+        for case, runs in results.runs.items()
+        if case not in results.problems and "rate" in runs[0][-1]
+    ]
     return table(["Case", "Messages", "Per second", "Range"], "<>>>", rows)
 
 
-def targets(chosen: Mapping[str, Target], results: Results) -> str:
+def scorecard(chosen: Mapping[str, Target], results: Results) -> str:
     rows = []
     for name, target in chosen.items():
-        case, against = target.case, target.against
-        what, unit = (against.title, "x") if against else LIMITS[target.figure]
-        goal = f"{'at least' if against else 'under'} {target.bound:g}{unit}"
-        if problem := results.problems.get(case) or results.problems.get(against):
-            rows.append((f"`{name}`", what, "", goal, problem.partition(":")[0]))
+        figure = FIGURES[target.figure]
+        goal = f"{figure.relation} {target.bound:g}"
+        if problem := results.problem(target):
+            rows.append((name, "", "", "", "", goal, problem.partition(":")[0]))
             continue
-        value = results.median(case, target.figure) / (results.median(against) if against else 1)
-        met = value >= target.bound if against else value < target.bound
-        rows.append((f"`{name}`", what, f"{value:.2f}{unit}", goal, "yes" if met else "**no**"))
-    return table(["Row", "Compared with, or measuring", "Result", "Target", "Met"], "<<>><", rows)
+        values = results.values(target)
+        what = results.rival(target).title if target.against else figure.meaning
+        met = "yes" if target.met_by(statistics.median(values)) else "NO"
+        rows.append((name, what, *spread(values, figure.show), len(values), goal, met))
+    head = ["Row", "Compared with, or measuring", "Median", "Range", "Runs", "Target", "Met"]
+    return table(head, "<<>>>><", rows)
 
 
-def poison_fates(steps: Sequence[Any]) -> tuple[int, int, int, str, int]:
+def poison_fates(workers: Sequence[Any]) -> tuple[int, int, int, str, int]:
     """The healthy messages handled, still queued and lost; the poison's fate; and the calls."""
-    _, *workers = steps
     handled = len({number for worker in workers for number in worker["handled"]} - {POISON})
     left, dead = workers[-1]["left"], workers[-1]["dead"]
     queued = min(left, SIZE - 1 - handled)
@@ -107,7 +93,6 @@ def steady(samples: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
         "minute": ("Minute", "g"),
         "rate": ("Per second", ",.0f"),
         "store": ("Store, MB", ".1f"),
-        "pending": ("Pending", ","),
         "milliseconds": ("Delay, ms", ",.0f"),
         "cpu": ("Worker CPU, %", ".0f"),
         "megabytes": ("Worker peak, MB", ".0f"),
@@ -115,9 +100,9 @@ def steady(samples: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
     rows = [
         (store, *(format(sample[name], form) for name, (_, form) in columns.items()))
         for store, series in samples.items()
-        for sample in series
+        for sample in (series[0], series[-1])
     ]
-    return table(["Store", *(title for title, _ in columns.values())], "<>>>>>>>", rows)
+    return table(["Store", *(title for title, _ in columns.values())], "<>>>>>>", rows)
 
 
 def setting(kinds: Iterable[str], peers: bool) -> str:

@@ -5,13 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from benchmarks import places
-from benchmarks.plan import Case
+from benchmarks.plan import STORES, Case
 from benchmarks.workload import Place
 
 ROOT = Path(__file__).parent.parent
@@ -32,15 +32,34 @@ def require(case: Case) -> None:
         raise places.Missing("the peers are not installed. Use make bench.")
 
 
-def measure(case: Case, count: int) -> list[Any]:
-    """What each step returned."""
-    results = []
-    with places.fresh(case.needs) as place:
-        for step in case.steps:
-            results.append(_run(case, step, place, count))
-            if step == "fill":
-                places.analyze(place)
-    return results
+class Runner(ExitStack):
+    """Fills each case's database once, and measures copies of it. Leaving removes the originals.
+
+    A fill takes longer than a drain, so this halves a run and brings a pair's drains closer.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._originals: dict[tuple[Case, int], Place] = {}
+
+    def prepare(self, case: Case, count: int) -> Place | None:
+        """The case's filled database. None if it starts empty, or on a broker."""
+        if case.steps[0] != "fill" or not set(case.needs) <= STORES.keys():
+            return None
+        if (case, count) not in self._originals:
+            place = self.enter_context(places.fresh(case.needs))
+            _run(case, "fill", place, count)
+            places.vacuum(place)
+            self._originals[case, count] = place
+        return self._originals[case, count]
+
+    def measure(self, case: Case, count: int) -> list[Any]:
+        """What each step but the fill returned."""
+        original = self.prepare(case, count)
+        with places.fresh(case.needs, original) as place:
+            if case.steps[0] == "fill" and not original:
+                _run(case, "fill", place, count)
+            return [_run(case, step, place, count) for step in case.steps if step != "fill"]
 
 
 def _run(case: Case, step: str, place: Place, count: int) -> Any:

@@ -2,16 +2,18 @@
 
 import resource
 import sys
-import threading
 import time
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from random import Random
 
 import msgspec
 
 SIZE = 500
+SMALL_TENANT = 3
 ACCOUNTS = 10_000
 POISON = 250
 
@@ -58,38 +60,48 @@ def check(found: object, expected: object, what: str) -> None:
 
 
 class Tally:
-    """Counts each message's deliveries, and times the calls."""
+    """Counts each message's deliveries, and times the calls.
+
+    Threads may share it. It takes no lock, since threads that queue for one would slow the system
+    being measured: each message has a byte of its own, and each call makes one atomic append.
+    """
 
     def __init__(self, count: int) -> None:
         self.seen = bytearray(count)
-        self.handled = self.calls = 0
-        self._first_at = self._last_at = 0.0
-        self._first_size = 0
-        self._done = threading.Event()
+        self._calls: list[tuple[float, int]] = []  # when each ended, and its size
 
     def handle(self, items: Sequence[Event]) -> None:
         seen = self.seen
         for item in items:
             seen[item.number] += 1
-        self._last_at = time.monotonic()
-        if not self.handled:
-            self._first_at, self._first_size = self._last_at, len(items)
-        self.calls += 1
-        self.handled += len(items)
-        if self.handled >= len(seen):
-            self._done.set()
+        self._calls.append((time.monotonic(), len(items)))
+
+    @property
+    def calls(self) -> int:
+        return len(self._calls)
+
+    @property
+    def handled(self) -> int:
+        return sum(size for _, size in self._calls)
 
     def wait(self) -> None:
-        self._done.wait()
+        while not self.finished():
+            time.sleep(0.05)
 
     def finished(self) -> bool:
-        return self._done.is_set()
+        return self.seen.find(b"\0") < 0
 
     def verify(self) -> None:
         check(bytes(self.seen).count(1), len(self.seen), "messages handled exactly once")
+        # Two threads that had the same message at once may have raised its byte only once.
+        check(max(0, self.handled - len(self.seen)), 0, "repeats")
 
-    def rate_between_calls(self) -> float:
-        return (self.handled - self._first_size) / (self._last_at - self._first_at)
+    def rate_between_calls(self, start: float = 0, end: float = 1) -> float:
+        """The rate over a part of the run, given as shares of its messages."""
+        times, sizes = zip(*sorted(self._calls), strict=True)
+        totals = list(accumulate(sizes))
+        first, last = (bisect_left(totals, share * totals[-1]) for share in (start, end))
+        return (totals[last] - totals[first]) / (times[last] - times[first])
 
 
 class PoisonError(Exception):
@@ -104,10 +116,11 @@ class PoisonedTally(Tally):
     def __init__(self) -> None:
         super().__init__(SIZE)
         self._deadline = 0.0
+        self._failures = 0
 
     def handle(self, items: Sequence[Event]) -> None:
         if any(item.number == POISON for item in items):
-            self.calls += 1
+            self._failures += 1
             raise PoisonError
         super().handle(items)
 
@@ -120,7 +133,8 @@ class PoisonedTally(Tally):
 
     def outcome(self, left: int, dead: int = 0) -> dict[str, object]:
         handled = [number for number, times in enumerate(self.seen) if times]
-        return {"calls": self.calls, "handled": handled, "left": left, "dead": dead}
+        calls = self.calls + self._failures
+        return {"calls": calls, "handled": handled, "left": left, "dead": dead}
 
 
 def peak_megabytes() -> float:
