@@ -59,9 +59,11 @@ class _Relay(StreamRequestHandler):
         with self.server.connect_to_postgres() as upstream, suppress(ConnectionError):
             threading.Thread(target=self._answer, args=(upstream,), daemon=True).start()
             upstream.sendall(self._read_body())  # only the first message has no type
+            last = b""
             while kind := self.rfile.read(1):
-                if kind in WAITS:
+                if kind in WAITS and (kind, last) != (b"H", b"S"):  # those two share one wait
                     self.server.count_trip()
+                last = kind
                 upstream.sendall(kind + self._read_body())
 
     def _read_body(self) -> bytes:

@@ -1,6 +1,6 @@
 """From a lease's rows to the values that the handler is given."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, chain
 from types import MappingProxyType
@@ -22,10 +22,11 @@ Assembly = tuple[list[Any], list[Members]]
 class Contents:
     """A lease's messages, decoded anew for each call so that a handler may change them."""
 
+    undecodable: Mapping[int, Death] = MappingProxyType({})
+
     def __init__(self, handler: AnyHandler, lease: Lease) -> None:
         self._handler = handler
         self._lease = lease
-        self.undecodable: dict[int, Death] = {}
         rows = lease.rows
         try:
             decoders = handler.decoders
@@ -56,7 +57,8 @@ class Contents:
     def assemble(self) -> Assembly:
         if self._handler.batcher:
             return self._run_batcher(self._handler.batcher)
-        items = self._lease.items
+        batch = self._lease.batch
+        items = batch.items if batch.count == len(batch.items) else self._lease.items
         if len(items) == len(self.messages):
             return self.messages, items
         return self._coalesce(items)
@@ -80,17 +82,18 @@ class Contents:
         return [item.value for item in items], members
 
     def _decode_one_by_one(self) -> list[Any]:
-        messages = []
+        messages, undecodable = [], {}
         for row in self._lease.rows:
             try:
                 messages.append(self._handler.decode(row.kind, row.body))
             except DecodeError as error:
-                self.undecodable[row.seq] = Death(error, "its body does not decode")
+                undecodable[row.seq] = Death(error, "its body does not decode")
         if self._handler.coalesce_by:  # an older value never runs in place of a newer one
             for item in self._lease.items:
-                if death := self.undecodable.get(item[-1]):
+                if death := undecodable.get(item[-1]):
                     older = Death(death.error, "its key's newest value does not decode")
-                    self.undecodable = dict.fromkeys(item, older) | self.undecodable
+                    undecodable = dict.fromkeys(item, older) | undecodable
+        self.undecodable = undecodable
         return messages
 
 

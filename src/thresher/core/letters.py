@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,17 +20,20 @@ Hook = Callable[[DeadLetter], Any]
 
 def dead_rows(lease: Lease, verdict: Verdict, now: float) -> list[DeadRow]:
     tenant, _ = decode_scope(lease.scope)
-    errors_by_id = {id(death.error): death.error for death in verdict.dead.values()}
-    described = cache(lambda error_id: describe(errors_by_id[error_id]))
-    return [
-        DeadRow(
-            lease.queue, lease.scope, tenant, row.id, row.kind, row.key, row.headers,
-            *described(id(death.error)), death.reason,
-            row.attempts + verdict.counted, row.sent_at, now, 0, row.body,
-        )
-        for row in lease.rows
-        if (death := verdict.dead.get(row.seq))
-    ]  # fmt: skip
+    queue, scope, counted, letters = lease.queue, lease.scope, verdict.counted, []
+    described: dict[int, tuple[str, str, str]] = {}  # many members may die of one error
+    for row in lease.rows:
+        if death := verdict.dead.get(row.seq):
+            error, reason = death.error, death.reason
+            if id(error) not in described:
+                described[id(error)] = describe(error)
+            error_type, text, traceback = described[id(error)]
+            letter = DeadRow(
+                queue, scope, tenant, row.id, row.kind, row.key, row.headers, error_type, text,
+                traceback, reason, row.attempts + counted, row.sent_at, now, 0, row.body,
+            )  # fmt: skip
+            letters.append(letter)
+    return letters
 
 
 def describe(error: BaseException | str) -> tuple[str, str, str]:

@@ -33,7 +33,7 @@ class Call:
 
     settlement: Settlement
     change: HealthChange | None = None  # set if it was settled in its handler's own transaction
-    items: list[Any] | None = None  # what the handler was given
+    items: Sequence[Any] | None = None  # what the handler was given
     running_since: float | None = None  # set while user code runs
     started_at = seconds = 0.0
     _values: Sequence[Any] = ()
@@ -49,7 +49,7 @@ class Call:
         self._context = context
         self._policy = policy
         self._leased_at = leased_at
-        self._monotonic = context.store.database.clock.monotonic
+        self._clock = context.store.database.clock
 
     def run(self) -> None:
         """On this thread, in a fresh context. It waits for a coroutine to end on the loop."""
@@ -81,7 +81,7 @@ class Call:
 
     def overdue_by(self) -> float:
         since = self.running_since
-        return 0 if since is None else self._monotonic() - since - self.handler.timeout
+        return 0 if since is None else self._clock.monotonic() - since - self.handler.timeout
 
     def _run(self) -> None:
         try:
@@ -99,7 +99,7 @@ class Call:
     def _prepare(self) -> bool:
         """Make the items. Says False if there is a verdict without a call."""
         handler, lease = self.handler, self.lease
-        self.started_at = self.running_since = self._monotonic()
+        self.started_at = self.running_since = self._clock.monotonic()
         if lease.kind is Kind.RECOVER:
             return self._decide(self._judge().lost())
         contents = self._contents = Contents(handler, lease)
@@ -160,7 +160,7 @@ class Call:
     def _bind(self, connection: Any, batch: BatchContext | None = None) -> Callable[[], Any]:
         """The handler with its arguments."""
         handler = self.handler
-        self.items = items = list(self._values)
+        self.items = items = self._values
         first = list(items) if handler.takes_list else items[0]
         if not handler.needs:
             return partial(handler.function, first)
@@ -195,7 +195,7 @@ class Call:
             with database.handler_transaction(
                 need, self.handler.timeout, context.loop
             ) as handler_tx:
-                self.running_since = self._monotonic()
+                self.running_since = self._clock.monotonic()
                 self._invoke(handler_tx.connection)
                 self._returned()
                 tx = handler_tx.begin_settling()
@@ -267,7 +267,7 @@ class Call:
         since, self.running_since = self.running_since, None
         if since is None:
             return False
-        self.seconds = self._monotonic() - since
+        self.seconds = self._clock.monotonic() - since
         return self._cancelled or self.seconds >= self.handler.timeout
 
     def _decide(self, verdict: Verdict, follow_ups: Sequence[Draft] = ()) -> bool:
@@ -292,4 +292,4 @@ class Call:
 
     def _now(self) -> float:
         """The store's time, which this machine's clock may not agree with."""
-        return self.lease.began_at + self._monotonic() - self._leased_at
+        return self.lease.began_at + self._clock.monotonic() - self._leased_at

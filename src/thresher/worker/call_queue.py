@@ -56,8 +56,8 @@ class CallQueue:
         self._ended.append(call)
         if _is_trouble(call):
             self._halted = True
-        # With one call still to run, the next exchange can overlap it.
-        if self._halted or len(self.waiting) <= 1:
+        # No sooner: beside busy threads, the exchange would wait for the GIL with the queue locked.
+        if self._halted or not self.waiting:
             self._wake_dispatcher()
 
     def collect(self) -> list[Call]:
@@ -75,16 +75,21 @@ class CallQueue:
         for call in calls:
             del call.settlement  # its error's traceback leads back here, with the handler's locals
 
-    def adapt(self, ended: Sequence[Call]) -> None:
-        """Hold as many calls as would run in `WORK_AHEAD`, at the rate at which these did."""
+    def adapt(self, ended: Sequence[Call], since: float) -> None:
+        """Hold the calls that would run in `WORK_AHEAD`, going by those that ended since then."""
         if any(map(_is_trouble, ended)):
             self.ahead = 0
             return
-        count, members = len(ended), sum([len(call.lease.rows) for call in ended])
-        seconds = ended[-1].started_at + ended[-1].seconds - min([c.started_at for c in ended])
-        most = MAX_AHEAD_IN_TRANSACTIONS if self.handler.connection else MAX_AHEAD
-        share = min(WORK_AHEAD / max(seconds, 1e-6), GROWTH, MAX_ROWS / members)
-        self.ahead = min(int(count * share), most)
+        count, last, handler = len(ended), ended[-1], self.handler
+        # Calls are limited either by the slots that they take, or by the processor.
+        in_slots = sum([call.seconds for call in ended]) / handler.concurrency
+        elapsed = last.started_at + last.seconds - max(since, ended[0].started_at)
+        self.ahead = min(
+            int(count * WORK_AHEAD / max(in_slots, elapsed, 1e-6)),
+            GROWTH * max(count, self.ahead),
+            count * MAX_ROWS // sum([len(call.lease.rows) for call in ended]),
+            MAX_AHEAD_IN_TRANSACTIONS if handler.connection else MAX_AHEAD,
+        )
 
 
 def _is_trouble(call: Call) -> bool:

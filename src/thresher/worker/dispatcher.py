@@ -27,7 +27,7 @@ from thresher.worker.observer import Report
 log = logging.getLogger("thresher")
 
 # While calls wait for a slot, those that have ended are committed this often.
-COMMIT_INTERVAL = 0.04
+COMMIT_INTERVAL = 0.07
 MAX_ROUNDS = 32  # of claims in one exchange, which holds the queue's lock
 CONTENDED_RETRY = 0.25
 
@@ -42,7 +42,7 @@ class _Lane:
         self.ended: list[Call] = []
         # Calls whose follow-up may wait for another transaction, and when each is tried alone.
         self.contended: deque[tuple[float, Call]] = deque()
-        self.exchanged_at = -math.inf
+        self.collected_at = self.exchanged_at = -math.inf
 
     @property
     def free_slots(self) -> int:
@@ -141,10 +141,12 @@ class Dispatcher:
     def _serve(self, lane: _Lane, leasing: bool, scanned: bool) -> list[Report]:
         calls, ended, reports = lane.calls, lane.ended, []
         if ended and self._leases_ahead:
-            calls.adapt(ended)
+            calls.adapt(ended, lane.collected_at)
+            lane.collected_at = self._clock.monotonic()
         if calls.handler.connection:
             lane.ended = [call for call in ended if call.change is None]
-            reports = self._settled(lane, [(call, call.change) for call in ended if call.change])
+            done = [call for call in ended if call.change]
+            reports = self._settled(lane, done, [call.change for call in done])
         room = self._room(lane) if leasing else Room(0)
         leased = 0
         if lane.ended or (lane.due.has_any() and (room.slots or (ended and room.ahead))):
@@ -206,7 +208,7 @@ class Dispatcher:
             lane.due.settled(settlements, opened.settled)
             claims = self._claim(lane, opened, room)
         lane.exchanged_at = self._clock.monotonic()
-        reports = self._settled(lane, list(zip(ended, opened.settled.changes, strict=True)))
+        reports = self._settled(lane, ended, opened.settled.changes)
         calls = [Call(context, lane.policy, lease, leased_at) for lease in _in_turn(claims)]
         for claim in claims:
             if claim.most_calls and claim.leases:
@@ -236,17 +238,16 @@ class Dispatcher:
         return claims
 
     def _settled(
-        self, lane: _Lane, results: list[tuple[Call, HealthChange | None]]
+        self, lane: _Lane, ended: list[Call], changes: list[HealthChange | None]
     ) -> list[Report]:
         handler = lane.calls.handler
         reports = [
             Report(handler, call.lease, call.settlement, change, call.items, call.seconds)
-            for call, change in results
+            for call, change in zip(ended, changes, strict=True)
             if change and not call.settlement.given_back
         ]
-        if len(reports) < len(results):
-            _tell_lost(handler, [call for call, change in results if not change])
-        ended = [call for call, _ in results]
+        if len(reports) < len(ended):
+            _tell_lost(handler, [c for c, change in zip(ended, changes, strict=True) if not change])
         lane.calls.forget(ended)
         for call in ended if self._limits else ():
             self._limits.pop(call, None)

@@ -12,7 +12,7 @@ from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.store import Store
 
 
-class Report(Struct):
+class Report(Struct, gc=False):
     """One call, once it has been settled."""
 
     handler: AnyHandler

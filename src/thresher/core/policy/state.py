@@ -12,6 +12,9 @@ from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Members, Row
 from thresher.core.rules import Method, Rule
 
+# A worker holds thousands of these records. Sharing their empty parts spares the garbage collector.
+_NONE: Mapping[int, Any] = MappingProxyType({})
+
 
 class Mode(NamedTuple):
     draining: bool = False
@@ -55,7 +58,7 @@ class Suspicion(Struct, frozen=True, omit_defaults=True):
     weight: float = 0
 
 
-class Batch(Struct, frozen=True, omit_defaults=True):
+class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
     """Items that were leased together, and how far their probe has come."""
 
     root: str
@@ -71,7 +74,7 @@ class Batch(Struct, frozen=True, omit_defaults=True):
     error: str = ""  # the signature of the last, unless a rule explained it
     failure_seq: int = 0  # the scope's, at the last
     failing_since: float | None = None  # when `give_up_after` began to run
-    suspicions: dict[int, Suspicion] = field(default_factory=dict)  # by an item's last member
+    suspicions: Mapping[int, Suspicion] = _NONE  # by an item's last member
     # Its probe:
     probing: bool = False
     failed: int = 0  # the first `failed` items are what remains of a call that failed
@@ -145,7 +148,7 @@ class Health(Struct, frozen=True, omit_defaults=True):
 WELL = Health()
 
 
-class Scope(Struct, frozen=True):
+class Scope(Struct, frozen=True, gc=False):
     """What a scope has to offer. A time is None where there is nothing of that kind."""
 
     name: str
@@ -168,7 +171,7 @@ class Fate(Enum):
     NEVER_BEGAN = 2
 
 
-class Lease(Struct):
+class Lease(Struct, gc=False):
     """The right to make one call, and all that is needed to judge it."""
 
     id: str  # the calls that were claimed together share it
@@ -213,12 +216,9 @@ class Signal(Enum):
     FAILED_AS_USUAL = auto()  # a suspect that is known to fail while other calls pass
 
 
-class Death(NamedTuple):
+class Death(Struct, frozen=True):
     error: BaseException | str
     reason: str
-
-
-_NONE: Mapping[int, Any] = MappingProxyType({})
 
 
 class Verdict(Struct, frozen=True):

@@ -164,7 +164,7 @@ class Judge:
         if self._count == 1 or self._probe.method is Method.NONE:
             transient = policy.bisects and not crashed and diagnosis.looks_transient(error)
             item = suspects.record(lease, batch.error, transient, now)
-            batch = replace(batch, suspicions=batch.suspicions | {lease.items[-1][-1]: item})
+            batch = replace(batch, suspicions={**batch.suspicions, lease.items[-1][-1]: item})
         # Under bisect, a batch-mate's failure must not shorten the outage that an item survives.
         if item or not policy.bisects:
             batch = replace(batch, failing_since=item.since if item else batch.failing_since or now)
@@ -285,7 +285,7 @@ class Judge:
     def _outcome(self, dead: Mapping[int, Death], retry: Mapping[int, float | None]) -> Verdict:
         rows, dead, due = {row.seq: row for row in self._lease.rows}, dict(dead), {}
         backoffs: dict[int, float] = {}  # shared, so that the items come back as one batch
-        for item in without(self._lease.items, rows.keys() - retry):
+        for item in without(self._lease.items, rows.keys() - retry) if retry else ():
             newest = rows[item[-1]]
             if self._is_overdue(newest.failing_since):
                 death = Death("Outcome.retry", "it was still being retried after give_up_after")
@@ -298,7 +298,7 @@ class Judge:
                 wait = max(wait, FIRST_BACKOFF)  # retry(item, 0) must not spin for days
             due.update(dict.fromkeys(item, self._now + wait))
         sat_out = [self._now + wait for n, wait in backoffs.items() if n + 1 < self._probe.attempts]
-        requeued = followers(self._batch.items, due, self._lease.keys)
+        requeued = followers(self._batch.items, due, self._lease.keys) if due else []
         waiting = {*due, *requeued}
         handled = [seq for seq in self._members if seq not in waiting and seq not in dead]
         return Verdict(

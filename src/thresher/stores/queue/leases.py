@@ -14,7 +14,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from thresher.core.policy.state import Batch, Fate, Kind, Lease
 from thresher.stores.protocol import Database, Transaction
@@ -23,7 +23,8 @@ from thresher.stores.queue import states
 MAX_UNMARKED = 10_000  # rows in a queue
 
 _encode = msgspec.json.Encoder().encode
-_decode_calls = msgspec.json.Decoder(list[Batch]).decode
+_decode_calls = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_batch = msgspec.json.Decoder(Batch).decode
 _decode_seqs = msgspec.json.Decoder(list[int]).decode
 
 
@@ -32,7 +33,11 @@ class Stored(NamedTuple):
     scope: str
     fate: Fate | None  # None until it is lost
     unmarked: bool
-    calls: list[Batch]
+    listed: dict[str, Raw]  # its calls by their roots. Most are struck off without being decoded.
+
+    @property
+    def calls(self) -> list[Batch]:
+        return list(map(_decode_batch, self.listed.values()))
 
 
 class _New(Struct, gc=False):
@@ -89,12 +94,12 @@ def of_queue(tx: Transaction, queue: str) -> list[Stored]:
     return [_stored(*record) for record in tx.run("leases_of_queue", queue=queue)]
 
 
-def keep_only(tx: Transaction, remaining: Iterable[tuple[Stored, list[Batch]]]) -> None:
-    """Strike all other calls off each lease, and drop a lease that has none left."""
+def save(tx: Transaction, found: Iterable[Stored]) -> None:
+    """Store leases that calls have been struck off, and drop those that have none left."""
     ended, rests = [], []
-    for stored, calls in remaining:
-        if calls:
-            rests.append(_Rest(stored.id, *_list_calls(calls, stored.unmarked)))
+    for stored in found:
+        if stored.listed:
+            rests.append(_Rest(stored.id, *_list_calls(stored.calls, stored.unmarked)))
         else:
             ended.append(stored.id)
     drop(tx, ended)
@@ -167,4 +172,4 @@ def _list_calls(calls: list[Batch], unmarked: bool) -> tuple[int, int, str | Non
     seqs = [seq for batch in calls for item in batch.items for seq in item]
     idle = 0 if unmarked else sum(len(i) for batch in calls for i in batch.items[batch.count :])
     listed = _encode(seqs).decode() if unmarked else None
-    return len(seqs), len(seqs) - idle, listed, _encode(calls).decode()
+    return len(seqs), len(seqs) - idle, listed, _encode({b.root: b for b in calls}).decode()

@@ -1,29 +1,37 @@
 """Storing dead letters. A long error text that several share is stored once, with their count."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby, islice
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from thresher.core.messages import DeadRow
+from thresher.core.settlement import Settlement
 from thresher.stores.protocol import Transaction
 from thresher.stores.queue.batches import new_id
 
 SHORT_TEXT = 100
 
 _Text = tuple[str, str]  # an error and its traceback
+_text = attrgetter("error", "traceback")
+_cause = attrgetter("error_type", "error", "traceback", "reason")
 
 
-class _Moved(Struct, gc=False):
-    seq: int
+class _Run(Struct, gc=False):
+    """Rows that died one after another, and alike."""
+
+    seqs: str
     tenant: str | None
     error_type: str
     error: str
     traceback: str
     error_id: str | None
     reason: str
-    attempts: int
+    counted: int
     failed_at: float
 
 
@@ -39,18 +47,23 @@ class _Released(Struct):
     letters: int
 
 
-def add_from_rows(tx: Transaction, seqs: Iterable[int], letters: Sequence[DeadRow]) -> None:
-    """Store letters that are just as their rows are. The bodies need not be sent back."""
-    shared, records = _share_texts(tx, letters), []
-    for seq, letter in zip(seqs, letters, strict=True):
-        error_id = shared.get((letter.error, letter.traceback))
-        error, traceback = ("", "") if error_id else (letter.error, letter.traceback)
-        record = _Moved(
-            seq, letter.tenant, letter.error_type, error, traceback, error_id, letter.reason,
-            letter.attempts, letter.failed_at,
-        )  # fmt: skip
-        records.append(record)
-    tx.send_many("add_dead_from_rows", records)
+def add_settled(tx: Transaction, settlements: Sequence[Settlement]) -> None:
+    """A letter that no hook has seen is copied from its row, so its body is not sent back."""
+    plain = [s for s in settlements if not s.hooked]
+    add(tx, [letter for s in settlements if s.hooked for letter in s.letters])
+    shared, runs = _share_texts(tx, [letter for s in plain for letter in s.letters]), []
+    for s in plain:
+        seqs = (row.seq for row in s.lease.rows if row.seq in s.verdict.dead)
+        for _, alike in groupby(s.letters, _cause):
+            first, *rest = alike
+            error_id = shared.get(_text(first))
+            error, traceback = ("", "") if error_id else (first.error, first.traceback)
+            run = _Run(
+                json.dumps(list(islice(seqs, 1 + len(rest)))), first.tenant, first.error_type,
+                error, traceback, error_id, first.reason, int(s.verdict.counted), first.failed_at,
+            )  # fmt: skip
+            runs.append(run)
+    tx.send_many("add_dead_from_rows", runs)
 
 
 def add(tx: Transaction, letters: Sequence[DeadRow], superseded: Iterable[str] = ()) -> None:
@@ -58,7 +71,7 @@ def add(tx: Transaction, letters: Sequence[DeadRow], superseded: Iterable[str] =
     shared = _share_texts(tx, letters)
     for letter in letters:
         fields = asdict(letter)
-        if error_id := shared.get((letter.error, letter.traceback)):
+        if error_id := shared.get(_text(letter)):
             fields.update(error="", traceback="")
         tx.send("add_dead", superseded=int(letter.queue in superseded), error_id=error_id, **fields)
 
@@ -75,7 +88,7 @@ def delete(tx: Transaction, numbers: list[int]) -> int:
 def _share_texts(tx: Transaction, letters: Sequence[DeadRow]) -> dict[_Text, str]:
     shared = [
         _Shared(new_id(), count, error, traceback)
-        for (error, traceback), count in Counter([(x.error, x.traceback) for x in letters]).items()
+        for (error, traceback), count in Counter(map(_text, letters)).items()
         if count > 1 and len(error) + len(traceback) > SHORT_TEXT
     ]
     tx.send_many("add_errors", shared)

@@ -10,11 +10,12 @@ VALUES (:queue, :scope, :tenant, :id, :kind, :key, :headers, :error_type, :error
 -- name: add_dead_from_rows
 {insert_dead}
 SELECT m.queue, m.scope, r.tenant, m.id, m.kind, m.key, m.headers, r.error_type, r.error,
-    r.traceback, r.error_id, r.reason, r.attempts, m.sent_at, r.failed_at, 0, 0, m.body
+    r.traceback, r.error_id, r.reason, m.attempts + r.counted, m.sent_at, r.failed_at, 0, 0, m.body
 FROM RECORDS(
-    seq bigint, tenant text, error_type text, error text, traceback text, error_id text,
-    reason text, attempts integer, failed_at double precision
-) AS r JOIN thresher_messages AS m ON m.seq = r.seq
+    seqs text, tenant text, error_type text, error text, traceback text, error_id text,
+    reason text, counted integer, failed_at double precision
+) AS r CROSS JOIN EACH(r.seqs) AS member CROSS JOIN thresher_messages AS m
+WHERE m.seq = CAST(member.value AS bigint)
 
 -- name: add_errors
 INSERT INTO thresher_errors (id, letters, error, traceback)

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import DeadRow, Draft
+from thresher.core.messages import Draft
 from thresher.core.policy import health
 from thresher.core.policy.state import WELL, Health, Kind
 from thresher.core.settlement import HealthChange, Settlement
@@ -48,7 +48,7 @@ class Settler:
             for s, change in zip(settled, changes, strict=True)
             if len(s.verdict.handled) < len(s.lease.rows) or s.verdict.batches
         ]
-        self._add_letters([s for s, _ in troubled if s.letters])
+        letters.add_settled(self._tx, [s for s, _ in troubled if s.letters])
         self._remove(settled)
         self._keep(troubled, result)
         self._wake_suspects(settled, changes)
@@ -62,12 +62,12 @@ class Settler:
         """Strike the calls off their leases. One that is not listed has been taken over, or has
         been settled already by a commit whose reply was lost."""
         found = self._leases()
-        listed = {stored.id: {batch.root: batch for batch in stored.calls} for stored in found}
+        listed = {stored.id: stored.listed for stored in found}
         valid = [
             s.lease.id in listed and listed[s.lease.id].pop(s.lease.batch.root, None) is not None
             for s in self._settlements
         ]
-        leases.keep_only(self._tx, [(row, list(listed[row.id].values())) for row in found])
+        leases.save(self._tx, found)
         unmarked = {stored.id for stored in found if stored.unmarked}
         result.unmarked_left = sum(
             [len(s.lease.rows) for s in self._settlements if s.lease.id in unmarked]
@@ -91,17 +91,6 @@ class Settler:
         healths.save_scopes(self._tx, self._handler.name, changed)
         result.queue = queue
         return changes
-
-    def _add_letters(self, settled: list[Settlement]) -> None:
-        seqs: list[int] = []
-        plain: list[DeadRow] = []
-        for s in settled:
-            if s.hooked:
-                letters.add(self._tx, s.letters)
-            else:
-                seqs += [row.seq for row in s.lease.rows if row.seq in s.verdict.dead]
-                plain += s.letters
-        letters.add_from_rows(self._tx, seqs, plain)
 
     def _remove(self, settled: list[Settlement]) -> None:
         ended = list(chain.from_iterable([s.ended_rows() for s in settled]))

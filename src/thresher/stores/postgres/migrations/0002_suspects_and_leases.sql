@@ -30,7 +30,8 @@ CREATE INDEX leases_lost ON thresher_leases (queue, scope) WHERE fate IS NOT NUL
 INSERT INTO thresher_leases (id, queue, scope, owner, fate, expires_at, ahead, retry, suspects,
     members, calling, calls)
 SELECT id, queue, scope, coalesce(owner, ''), CASE WHEN state = 'lost' THEN hung END, due_at, 0,
-    1 - loose, 0, members, calling, '[' || batch || ']'
+    1 - loose, 0, members, calling,
+    CAST(json_build_object(CAST(batch AS json) ->> 'root', CAST(batch AS json)) AS text)
 FROM thresher_batches WHERE state IN ('running', 'lost');
 
 UPDATE thresher_messages SET state = 'held' WHERE seq IN (

@@ -29,7 +29,7 @@ CREATE INDEX thresher_leases_lost ON thresher_leases (queue, scope) WHERE fate I
 INSERT INTO thresher_leases (id, queue, scope, owner, fate, expires_at, ahead, retry, suspects,
     members, calling, calls)
 SELECT id, queue, scope, coalesce(owner, ''), CASE WHEN state = 'lost' THEN hung END, due_at, 0,
-    1 - loose, 0, members, calling, '[' || batch || ']'
+    1 - loose, 0, members, calling, json_object(json_extract(batch, '$.root'), json(batch))
 FROM thresher_old_batches WHERE state IN ('running', 'lost');
 
 UPDATE thresher_messages SET state = 'held' WHERE seq IN (
