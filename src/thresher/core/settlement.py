@@ -8,7 +8,7 @@ from thresher.core.messages import DeadRow, Draft, Row
 from thresher.core.policy.state import Health, Lease, Verdict
 
 
-class Settlement(Struct):
+class Settlement(Struct, gc=False):
     lease: Lease
     verdict: Verdict
     letters: Sequence[DeadRow] = ()  # one for each dead member, in queue order

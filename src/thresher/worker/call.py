@@ -218,6 +218,7 @@ class Call:
             raise self._judge().timeout_error()
         if self._outcome is None and (verdict := verdicts.passed(self.lease)):
             self.settlement = Settlement(self.lease, verdict)
+            del self._contents
             return
         dead, retry, follow_ups = self._outcome._close() if self._outcome else ({}, {}, [])
         members = self._members

@@ -21,7 +21,7 @@ from thresher.stores.queue.exchange import Exchange, exchange
 from thresher.worker.call import Call
 from thresher.worker.call_queue import CallQueue
 from thresher.worker.context import WorkerContext
-from thresher.worker.due import DueScopes
+from thresher.worker.due import FEW_SCOPES, DueScopes
 from thresher.worker.observer import Report
 
 log = logging.getLogger("thresher")
@@ -43,6 +43,7 @@ class _Lane:
         # Calls whose follow-up may wait for another transaction, and when each is tried alone.
         self.contended: deque[tuple[float, Call]] = deque()
         self.collected_at = self.exchanged_at = -math.inf
+        self.claim_seconds = 0.0  # what its claims last took, without a scan among them
 
     @property
     def free_slots(self) -> int:
@@ -125,18 +126,18 @@ class Dispatcher:
         return is_due
 
     def _scan(self, lanes: list[_Lane]) -> list[_Lane]:
-        """A lane with nothing to lease settles first, for that may be what gives it more."""
-        stale = [
-            lane
-            for lane in lanes
-            if (lane.due.has_any() if lane.ended else self._room(lane).slots)
-            and lane.due.is_stale()
-        ]
+        stale = [lane for lane in lanes if lane.due.is_stale() and self._scans_first(lane)]
         names = [lane.calls.handler.name for lane in stale]
         states = scan.queue_states(self._database, names) if stale else {}
         for lane, name in zip(stale, names, strict=True):
             lane.due.refresh(states[name])
         return stale
+
+    def _scans_first(self, lane: _Lane) -> bool:
+        """A lane with nothing to lease settles first, for that may be what gives it more."""
+        if lane.ended:
+            return lane.due.has_any() and not lane.due.is_quick_to_scan()
+        return self._room(lane).slots > 0
 
     def _serve(self, lane: _Lane, leasing: bool, scanned: bool) -> list[Report]:
         calls, ended, reports = lane.calls, lane.ended, []
@@ -224,17 +225,25 @@ class Dispatcher:
         claims: list[Claim] = []
         if room.slots and self._awaits_room:
             self._awaits_room = None
+        due, began = lane.due, self._clock.monotonic()
+        scans = not room.is_used_up and due.has_any() and due.is_stale() and due.is_quick_to_scan()
+        scanned = opened.scan(FEW_SCOPES) if scans else None
         for _ in range(MAX_ROUNDS):
-            if room.is_used_up or not (scopes := lane.due.next(room.slots + room.ahead)):
+            if room.is_used_up or not (scopes := due.next(room.slots + room.ahead)):
                 break
             started = self._clock.monotonic()
-            found = opened.claim(scopes, room, lane.due.share(room.slots + room.ahead))
-            lane.due.claimed(found, self._clock.monotonic() - started)
+            found = opened.claim(scopes, room, due.share(room.slots + room.ahead))
+            due.claimed(found, self._clock.monotonic() - started)
             claims += found
             if found[-1].most_calls and not found[-1].leases:
                 self._awaits_room = lane, found[-1].most_calls
             if not room.slots or any(claim.again for claim in found):
                 break
+        seconds = self._clock.monotonic() - began
+        if scanned:
+            due.add_scanned(*scanned(), claims, max(0, seconds - lane.claim_seconds))
+        elif claims:
+            lane.claim_seconds = seconds
         return claims
 
     def _settled(

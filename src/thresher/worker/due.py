@@ -17,7 +17,9 @@ from thresher.worker.context import WorkerContext
 
 # A busy worker looks for new scopes this often, unless that takes over a twentieth of its time.
 SCAN_INTERVAL = 0.1
-MOST_IN_TURN = 2 * scan.PAGE
+PAGE = 1_000
+MOST_IN_TURN = 2 * PAGE
+FEW_SCOPES = 20  # so few are scanned inside an exchange, at no further round trip
 TRUSTED_SCOPES = 200
 NEWEST_SCOPES = 8
 TROUBLE_MEMORY = 60
@@ -127,6 +129,21 @@ class DueScopes:
             return True
         return not self._in_turn or now >= self._next_scan
 
+    def is_quick_to_scan(self) -> bool:
+        return self._seen < FEW_SCOPES and not self._troubled
+
+    def add_scanned(
+        self, scopes: list[Scope], state: QueueState, claims: list[Claim], seconds: float
+    ) -> None:
+        """Take in a scan of `FEW_SCOPES` that was read just before these claims were made."""
+        self._seen, now = len(scopes), self._clock.monotonic()
+        if self.is_quick_to_scan():  # or else there may be more, and a whole scan is still due
+            self._scan.at, self._scan.cost = now, seconds
+            claimed = {claim.scope for claim in claims}
+            others = [scope for scope in scopes if scope.name not in claimed]
+            self._resting = {scope: until for scope, until in self._resting.items() if until > now}
+            self._in_turn.update(self._due(others, state, now))
+
     def refresh(self, state: QueueState) -> None:
         started = self._looked_at = self._clock.monotonic()
         search = self._scan
@@ -220,13 +237,15 @@ class DueScopes:
         start = _after(self._served) if self._paged else ""
         for first, end in [(start, None), ("", start)] if start else [("", None)]:
             while True:
-                page = scan.page(self._database, self._policy, first, state, self.trusted)
+                with self._database.read_indexed() as tx:
+                    about = (state.health, state.now, self.trusted)
+                    page = scan.page(tx, self._policy, first, PAGE, *about)()
                 within = [scope for scope in page if end is None or scope.name < end]
                 self._seen += len(within)
                 wraps = self._paged and bool(start) and end is None
-                self._paged = self._seen >= scan.PAGE or wraps
+                self._paged = self._seen >= PAGE or wraps
                 yield from within
-                if len(within) < scan.PAGE:
+                if len(within) < PAGE:
                     break
                 first = _after(within[-1].name)
                 too_long = self._clock.monotonic() > started + SCAN_INTERVAL

@@ -67,7 +67,7 @@ class Tasks:
         self._loop = context.loop
         self._variables = context.variables
         self._calls = calls
-        self._running: dict[asyncio.Future[None], tuple[Call, float]] = {}
+        self._running: dict[Call, tuple[asyncio.Future[None], float]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._callbacks = context.variables.copy()
 
@@ -82,21 +82,33 @@ class Tasks:
     def _fill(self) -> None:
         loop, running, handler = self._loop, self._running, self._calls.handler
         while len(running) < handler.concurrency and (call := self._calls.take()):
-            task = loop.create_task(call.run_async(), context=self._variables.copy())
-            task.add_done_callback(self._done, context=self._callbacks)
-            running[task] = call, loop.time() + handler.timeout
-            self._timer = self._timer or loop.call_later(handler.timeout, self._time_out)
+            # Not create_task: an eager task factory would run it before it is noted.
+            task = asyncio.Task(self._run(call), loop=loop, context=self._variables.copy())
+            task.add_done_callback(self._cancelled, context=self._callbacks)
+            running[call] = task, loop.time() + handler.timeout
+            if self._timer is None:
+                self._timer = loop.call_at(
+                    running[call][1], self._time_out, context=self._callbacks
+                )
 
-    def _done(self, task: asyncio.Future[None]) -> None:
-        call, _ = self._running.pop(task)
-        if task.cancelled():  # before it began, or in the hook: the loop is shutting down
-            call.give_back()
+    async def _run(self, call: Call) -> None:
+        await call.run_async()
+        task, _ = self._running.pop(call)
+        task.remove_done_callback(self._cancelled)  # which spares each call a turn of the loop
+        self._calls.finish(call)
+        self._fill()
+
+    def _cancelled(self, task: asyncio.Future[None]) -> None:
+        """Before it began, or in the hook: the loop is shutting down."""
+        [call] = [call for call, (its_task, _) in self._running.items() if its_task is task]
+        del self._running[call]
+        call.give_back()
         self._calls.finish(call)
         self._fill()
 
     def _time_out(self) -> None:
         self._timer, now = None, self._loop.time()
-        for task, (call, deadline) in self._running.items():
+        for call, (task, deadline) in self._running.items():
             if deadline > now:
                 self._timer = self._loop.call_at(deadline, self._time_out)
                 return

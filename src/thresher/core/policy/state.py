@@ -221,7 +221,7 @@ class Death(Struct, frozen=True):
     reason: str
 
 
-class Verdict(Struct, frozen=True):
+class Verdict(Struct, frozen=True, gc=False):
     """The fate of every member of a batch after one call."""
 
     signal: Signal = Signal.NOTHING

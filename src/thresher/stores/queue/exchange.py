@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Position, Row
-from thresher.core.policy.state import Health, Policy
+from thresher.core.policy.state import Health, Policy, Scope
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Database, ExchangeTransaction, Transaction
 from thresher.stores.queue import healths, keys, leases, publish, rows, scan
@@ -104,6 +104,14 @@ class Exchange:
             if claims[-1].held:
                 break
         return claims
+
+    def scan(self, limit: int) -> Callable[[], tuple[list[Scope], scan.QueueState]]:
+        """The queue's first scopes, to be read along with the next claim."""
+        state = scan.QueueState(self._tx.now, self._claimer.queue_health, True, None)
+        found = scan.page(
+            self._tx, self._policy, "", limit, state.health, state.now, self._who.trusted
+        )
+        return lambda: (found(), state)
 
     def finish(self) -> Callable[[], None]:
         """Send the last statements. What it returns completes the leases, after the commit."""

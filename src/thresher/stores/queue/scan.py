@@ -7,8 +7,6 @@ from thresher.core.policy.state import Health, Policy, Scope
 from thresher.stores.protocol import Database, Record, Transaction
 from thresher.stores.queue import healths
 
-PAGE = 1_000
-
 
 class QueueState(NamedTuple):
     now: float
@@ -27,13 +25,17 @@ def queue_states(database: Database, queues: list[str]) -> dict[str, QueueState]
 
 
 def page(
-    database: Database, policy: Policy, first: str, state: QueueState, trusted: Container[str]
-) -> list[Scope]:
+    tx: Transaction,
+    policy: Policy,
+    first: str,
+    limit: int,
+    queue: Health,
+    now: float,
+    trusted: Container[str],
+) -> Callable[[], list[Scope]]:
     """From a name on, the scopes that have anything to offer."""
-    parameters = _parameters(policy, state.health, state.now, with_rows=True)
-    with database.read_indexed() as tx:
-        found = tx.run("scopes", first=first, limit=PAGE, **parameters)
-    return [_scope(record, trusted) for record in found]
+    found = tx.send("scopes", first=first, limit=limit, **_parameters(policy, queue, now, True))
+    return lambda: [_scope(record, trusted) for record in found()]
 
 
 def named(
