@@ -58,7 +58,7 @@ def one_round(set_up):
 def seams():
     """All that a publish does for telemetry while it is off. A call does less."""
     app = thresher.App([ship])
-    code = "with app._around_publish(Order): app._router.add_headers"
+    code = "with app.runtime.around_publish(Order): app.runtime.router.add_headers"
     names = {"app": app, "Order": Order}
     return min(timeit.repeat(code, timer=time.process_time, number=10**5, globals=names)) * 10
 

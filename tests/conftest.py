@@ -70,7 +70,7 @@ def open_app():
 
     def build(store, *handlers, clock=None, **options):
         app = thresher.App(handlers, store=store, **options)
-        app._clock = clock or app._clock
+        app.runtime.clock = clock or app.runtime.clock
         apps.append(app)
         return app
 

@@ -132,7 +132,7 @@ def test_a_hook_redacts_and_a_redacted_letter_is_not_replayed(make_app, hook, ca
     app.drain()
     [letter] = app.dead_letters.find()
     assert letter.message == Job(0, None, True)
-    with app._store.database.read() as tx:
+    with app.runtime.database.read() as tx:
         stored = tx.run("dead_rows", numbers=[1])
     assert stored
     assert "secret" not in repr(stored)

@@ -45,7 +45,7 @@ def test_an_id_is_pending_until_every_handler_has_settled_it(make_app, clock):
     app.publish(Job(0, bad=True), id="x")
     app.drain()
     clock.advance(7200)
-    app._store.purge(["quick", "stuck"])
+    app.runtime.store.purge(["quick", "stuck"])
     app.publish(Job(1), id="x")
     app.drain()
     assert quick.handled == [0]
@@ -100,8 +100,10 @@ def test_a_delayed_message_waits_until_it_is_due(make_app, clock):
 def test_concurrent_publishers_share_commits_and_lose_nothing(make_app, monkeypatch):
     spy = Spy()
     app = make_app(spy.handler)
-    commits, store = [], app._store.publish
-    monkeypatch.setattr(app._store, "publish", lambda *a, **k: commits.append(store(*a, **k)))
+    commits, store = [], app.runtime.store.publish
+    monkeypatch.setattr(
+        app.runtime.store, "publish", lambda *a, **k: commits.append(store(*a, **k))
+    )
 
     async def main():
         await asyncio.gather(*map(app.publish_async, jobs(100)))

@@ -66,7 +66,7 @@ def test_a_rule_and_resume_decide_a_suspect_at_once(open_app, shared_url, clock)
     assert app.drain().left == 1
     app = open_app(shared_url, Spy(rules=[On(ValueError).isolate()]).handler, clock=clock)
     assert app.drain().left == 1
-    pausing.resume(app._store.database, "work")
+    pausing.resume(app.runtime.database, "work")
     assert app.drain() == Drained(dead=1)
 
 
@@ -106,7 +106,7 @@ def test_a_retry_after_can_be_cut_short(make_app, clock, how, count):
     app.publish_many(jobs(count))
     assert app.drain().left == count
     if how == "resume":
-        pausing.resume(app._store.database, "work")
+        pausing.resume(app.runtime.database, "work")
     assert app.drain(give_up=how == "give_up").handled == count
     assert clock.now() < start + 5
 
@@ -207,7 +207,7 @@ def test_crash_proof_a_call_that_never_began_is_never_counted(make_app, monkeypa
     def lose_the_reply(*arguments):
         with exchange(*arguments) as opened:
             yield opened
-        with app._store.database.read() as tx:
+        with app.runtime.database.read() as tx:
             leased = [lease for lease in leases.of_queue(tx, "work") if lease.fate is None]
         # Each loss is followed by the lease that judges it, and then by the call's own.
         if leased and len(unheard) < 2 * times - 1:
@@ -235,7 +235,7 @@ def run_with_crashes(app, clock, seconds, hangs=False):
             for call in set(calls) - set(real):
                 worker.finish(call)
             crashes.append((clock.now(), len(real)))
-            leases.retire(app._store.database, worker.context.id, hung=deadly if hangs else ())
+            leases.retire(app.runtime.database, worker.context.id, hung=deadly if hangs else ())
             worker = Stepper(app)
             continue
         for call in calls:

@@ -151,7 +151,7 @@ def test_receipts_stay_few_under_back_pressure_that_never_ends(make_app, clock, 
         source.done -= 2  # the last acknowledgement was lost
         clock.advance(7200)
     assert seen == list(range(len(seen)))
-    with app._store.database.read() as tx:
+    with app.runtime.database.read() as tx:
         kept = tx.run("receipts_within", source="list", log="", low=0, high=1000)
     assert len(kept) <= 25 < source.done / 2  # a fetch is two records
 
@@ -192,9 +192,9 @@ def test_a_source_adds_little_to_a_store_that_another_filled(build, monkeypatch,
 
     early, late = Listed([], max_pending=1000), Late([], max_pending=1000, name="late")
     app = build(collector(size=5000, max_wait=3600)[0], sources=[early, late])
-    count_pending, counts = app._store.count_pending, []
+    count_pending, counts = app.runtime.store.count_pending, []
     monkeypatch.setattr(
-        app._store, "count_pending", lambda *args: counts.append(1) or count_pending(*args)
+        app.runtime.store, "count_pending", lambda *args: counts.append(1) or count_pending(*args)
     )
     with running(app):
         eventually(lambda: limits)
@@ -356,7 +356,7 @@ def test_workers_that_have_ended_leave_one_row_at_most(make_app):
     app = make_app(collector()[0], sources=[Listed([])])
     for _ in range(3):
         app.drain()
-    with app._store.database.read() as tx:
+    with app.runtime.database.read() as tx:
         assert len(tx.run("sources")) == 1
 
 

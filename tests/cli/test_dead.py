@@ -74,7 +74,7 @@ def test_show_exports_newest_first_across_pages(app, cli, monkeypatch):
 
 def test_a_body_that_is_not_text_is_shown_and_exported_intact(shop, desk, cli):
     app = shop(desk.handler())
-    app._store.publish([[Draft("ship", "", "raw", "*Order", b"\xff\x1b[2J")]])
+    app.runtime.store.publish([[Draft("ship", "", "raw", "*Order", b"\xff\x1b[2J")]])
     app.drain()
 
     assert "\\xff\\x1b[2J" in cli("dead show shop:app raw").stdout

@@ -28,7 +28,7 @@ def test_a_call_that_was_running_does_not_end_the_pause(shop, cli):
     cli("pause shop:app ship")
 
     passed = Verdict(Signal.PASSED, handled=[row.seq for row in running.rows])
-    with app._store.database.write() as tx:
+    with app.runtime.database.write() as tx:
         settle_alone(tx, app.handlers["ship"], Settlement(running, passed))
 
     assert app.status()["ship"].state == "paused"

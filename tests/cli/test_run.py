@@ -85,7 +85,7 @@ def test_the_supervisor_backs_off_from_a_replacement_that_cannot_start(project, 
     project.start(*THRESHER, "run", "jobs:app")
 
     def workers():
-        with app._store.database.read() as tx:
+        with app.runtime.database.read() as tx:
             return [pid for _, _, pid, *_ in tx.run("workers")]
 
     eventually(lambda: project.lines("log"))

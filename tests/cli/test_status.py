@@ -20,7 +20,7 @@ def test_the_table_has_counts_age_and_workers(shop, cli, clock):
     app.publish_many(map(Order, range(1_200)))
     app.publish(Order(0), delay=3_600)
     clock.advance(300)
-    renew(app._store.database, "w1", ["ship"], 30)
+    renew(app.runtime.database, "w1", ["ship"], 30)
 
     result = cli("status shop:app")
 
@@ -62,7 +62,7 @@ def test_a_suspect_is_explained_and_passes_the_check(shop, cli):
     desk.bad = {1: KeyError("sku")}
     app.publish_many(map(Order, range(3)))
     app.drain()
-    renew(app._store.database, "w1", ["ship"], 30)
+    renew(app.runtime.database, "w1", ["ship"], 30)
 
     shown = " ".join(cli("status shop:app --check").stdout.split())
 
@@ -81,7 +81,7 @@ def test_the_check_wants_a_worker_only_for_messages_that_are_due(shop, cli, cloc
     app.publish(Order(3))
     assert "no live worker" in cli("status shop:app --check", code=1).stderr
 
-    renew(app._store.database, "w1", ["ship"], 30)
+    renew(app.runtime.database, "w1", ["ship"], 30)
     cli("status shop:app --check")
 
     clock.advance(31)

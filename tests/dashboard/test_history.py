@@ -19,7 +19,7 @@ class SettledOnly(Observer):
 
 
 def tallies(app):
-    return list(history.read(app._store.database)["ship"].values())
+    return list(history.read(app.runtime.database)["ship"].values())
 
 
 def test_a_worker_records_what_it_settles_and_what_is_left(make_app):
@@ -50,23 +50,23 @@ def test_the_backlog_counts_messages_in_every_state_but_scheduled(make_app):
     app.publish(Order(0), delay=60)
     assert lease(app)
 
-    assert history.count_backlog(app._store.database, "ship") == 11
+    assert history.count_backlog(app.runtime.database, "ship") == 11
 
 
 def test_the_backlog_is_followed_while_no_call_runs_and_only_for_an_hour(make_app, clock):
     app = make_app(Desk().handler())
-    pausing.pause(app._store.database, "ship")
+    pausing.pause(app.runtime.database, "ship")
     recorder = History(["ship"])
 
     for _ in range(3):
         app.publish(Order(1))
-        recorder.flush(app._store)
+        recorder.flush(app.runtime.store)
         clock.advance(history.SLOT)
     assert [tally.backlog for tally in tallies(app)] == [1, 2, 3]
 
     clock.advance(3_600)
-    recorder.flush(app._store)
-    with app._store.database.read() as tx:
+    recorder.flush(app.runtime.store)
+    with app.runtime.database.read() as tx:
         assert len(tx.run("history", slot=0)) == 1
 
 
@@ -76,7 +76,7 @@ def test_a_backlog_that_is_slow_to_count_is_counted_seldom(open_app, clock, monk
     recorder = History(["ship"])
 
     for _ in range(290):
-        recorder.flush(app._store)
+        recorder.flush(app.runtime.store)
         clock.advance(1)
 
     assert sum(tally.backlog is not None for tally in tallies(app)) == 3
@@ -88,14 +88,14 @@ def test_a_worker_that_starts_flat_out_puts_off_its_first_count(open_app, clock,
     app = open_app("memory://", Desk().handler(), clock=clock)
     app.publish_many(map(Order, range(10)))
     recorder = History(["ship"])
-    app._observers.append(SettledOnly(recorder))
+    app.runtime.observers.append(SettledOnly(recorder))
     app.drain()
     counts = []
     monkeypatch.setattr(history, "count_backlog", lambda *_: counts.append(clock.now()) or 0)
     started = clock.now()
 
     for _ in range(7):
-        recorder.flush(app._store)
+        recorder.flush(app.runtime.store)
         clock.advance(10)
 
     assert counts == [pytest.approx(started + 60, abs=1)]

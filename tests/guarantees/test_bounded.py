@@ -51,7 +51,7 @@ def run_batches(app):
 def test_bounded_steps_and_memory_on_sqlite(open_app, clock, shape):
     def cost(backlog):
         app, steps = build(open_app, "memory://", clock, shape, backlog), []
-        app._store.database._writer.set_progress_handler(lambda: steps.append(0), 100)
+        app.runtime.database._writer.set_progress_handler(lambda: steps.append(0), 100)
         tracemalloc.start()
         run_batches(app)
         _, peak = tracemalloc.get_traced_memory()
@@ -75,7 +75,7 @@ def scans(plan):
 def test_bounded_every_hot_statement_keeps_to_its_index_on_postgres(
     open_app, postgres_url, clock, monkeypatch, shape, statistics
 ):
-    database = open_app(postgres_url)._store.database
+    database = open_app(postgres_url).runtime.database
     table = f'"{database.address.schema}".messages'
     with database._connection() as connection:
         connection.execute(f"ALTER TABLE {table} SET (autovacuum_enabled = false)")

@@ -22,7 +22,7 @@ def test_fenced_the_loser_of_a_lease_can_settle_nothing(make_app, clock):
     loser, winner = Stepper(app), Stepper(app)
     stale = loser.claim()
     clock.advance(31)
-    leases.reap(app._store.database)
+    leases.reap(app.runtime.database)
     winner.finish(winner.claim())  # judges the lost call
     running = winner.claim()
     before = app.status()
@@ -39,7 +39,7 @@ def test_fenced_a_lease_that_ran_out_holds_until_another_worker_takes_it(make_ap
     slow = Stepper(app)
     call = slow.claim()
     clock.advance(31)
-    assert leases.reap(app._store.database)
+    assert leases.reap(app.runtime.database)
     assert slow.finish(call).settlement.verdict.handled
 
 

@@ -191,7 +191,7 @@ def test_fenced_a_worker_frozen_past_its_lease_settles_nothing(site):
     script = "import jobs; print(jobs.app.drain())"
     frozen = site.project.start(sys.executable, "-c", script, log="frozen")
     eventually(lambda: site.calls)
-    with site.app._store.database.write():  # so that it does not freeze holding SQLite's lock
+    with site.app.runtime.database.write():  # so that it does not freeze holding SQLite's lock
         frozen.send_signal(signal.SIGSTOP)
         os.waitpid(frozen.pid, os.WUNTRACED)
     site.release()

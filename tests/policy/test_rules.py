@@ -1,6 +1,5 @@
 """The policy's functions, called directly, with no store."""
 
-from copy import deepcopy
 from random import Random
 
 import pytest
@@ -195,13 +194,13 @@ def test_no_input_is_changed(seed):
     random, rules = Random(seed), policy(rules=[On(OSError).isolate()])
     scope, queue, batches = WELL, WELL, [batch(30)]
     while batches:
-        given = deepcopy(inputs := (batches.pop(), scope, queue))
+        given = repr(inputs := (batches.pop(), scope, queue))
         call = lease(probing.next_call(*inputs[:2], rules, NOW), scope, queue)
-        before = deepcopy(call)
+        before = repr(call)
         judge = Judge(call, rules, NOW, random)
         error = random.choice([None, None, KeyError(), KeyError(), OSError(), RetryLater(1)])
         verdict = judge.raised(error) if error else judge.returned({}, {})
-        left = deepcopy(verdict.batches)
+        left = repr(verdict.batches)
         scope, queue = health.ended(scope, queue, call, verdict, 100, NOW)
-        assert (inputs, call, verdict.batches) == (given, before, left)
+        assert (repr(inputs), repr(call), repr(verdict.batches)) == (given, before, left)
         batches += verdict.batches

@@ -110,7 +110,7 @@ def test_an_app_used_before_a_fork_works_on_both_sides(project, postgres_url):
         app.publish(Note(0))
         app.drain()
         sessions = "SELECT pid FROM pg_stat_activity WHERE application_name = 'forks'"
-        with app._store.database._connection() as connection:
+        with app.runtime.database._connection() as connection:
             ours = connection.info.backend_pid
         for child in range(3):
             if not os.fork():
@@ -122,7 +122,7 @@ def test_an_app_used_before_a_fork_works_on_both_sides(project, postgres_url):
         for number in range(20):
             app.publish(Note(number))
         assert [os.wait()[1] for _ in range(3)] == [0, 0, 0]
-        with app._store.database._connection() as connection:
+        with app.runtime.database._connection() as connection:
             assert (ours,) in connection.execute(sessions).fetchall()
         print(app.drain().handled)
         """,
@@ -144,12 +144,12 @@ def restricted(server):
 def use_everything(app):
     try:
         app.publish_many(map(Note, range(10, 15)), id=lambda note: str(note.number))
-        with own.connect(app._url) as connection:
+        with own.connect(app.runtime.url) as connection:
             app.publish(Note(1), connection=connection)
         assert app.drain() == thresher.Drained(handled=5, dead=1)
         assert app.dead_letters.replay() == 1
         assert app.status()["file"].waiting == 1
-        app._store.database.tidy(10**9)
+        app.runtime.database.tidy(10**9)
     finally:
         app.close()
 

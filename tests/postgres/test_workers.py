@@ -61,7 +61,7 @@ def test_a_publish_wakes_a_worker_that_is_not_polling(
 ):
     worker, publisher = open_app(postgres_url, file), open_app(postgres_url, file)
     asleep = threading.Event()
-    monkeypatch.setattr(worker._store.database, "poll_interval", lambda _: asleep.set() or 600)
+    monkeypatch.setattr(worker.runtime.database, "poll_interval", lambda _: asleep.set() or 600)
     listening = f"SELECT 1 FROM pg_stat_activity WHERE query ~ '^LISTEN.*{postgres_url[-12:]}'"
     with working(worker):
         eventually(lambda: own.run(postgres_url, f"{listening} AND state = 'idle'"))
@@ -79,14 +79,14 @@ def test_an_idle_worker_sends_one_statement_a_poll_whatever_its_handlers(server,
 
     url = postgres.with_new_schema(server.url)
     app = open_app(f"{url}&options=-c%20log_statement%3Dall", *map(handler, range(10)))
-    interval, waits, marks = app._store.database.poll_interval, [], []
+    interval, waits, marks = app.runtime.database.poll_interval, [], []
 
     def spy(idle_for):
         waits.append(interval(idle_for))
         marks.append(server.log.stat().st_size)
         return waits[-1]
 
-    app._store.database.poll_interval = spy
+    app.runtime.database.poll_interval = spy
     with working(app):
         eventually(lambda: waits[-12:] == [database.SLOWEST_POLL] * 12)
         logged = server.log.read_bytes()[marks[-6] : marks[-1]].decode()
@@ -114,7 +114,7 @@ def test_the_heartbeat_outlives_a_wait_for_the_queues_lock(postgres_url, open_ap
     beat = f"SELECT seen_at FROM {postgres.schema_of(postgres_url)}.workers"
     with working(app):
         running.wait(60)
-        with open_app(postgres_url, file)._store.database.write("file"):
+        with open_app(postgres_url, file).runtime.database.write("file"):
             locked.set()
             eventually(lambda: own.run(postgres_url, waiters))
             for _ in range(3):
@@ -171,7 +171,7 @@ def test_everything_works_behind_pgbouncer(server, open_app):
                 first.publish(Note(number), id=str(number))
                 second.publish(Note(30 + number), connection=mine)
                 mine.commit()
-            eventually(lambda: first._store.count_pending(["plain", "awaited"]) == 0)
+            eventually(lambda: first.runtime.store.count_pending(["plain", "awaited"]) == 0)
         assert [letter.message for letter in first.dead_letters.find()] == [Note(13)] * 2
         assert "ERROR" not in bouncer.log.read_text()
         # Nothing that Thresher did has stuck to the sessions that other clients will get.

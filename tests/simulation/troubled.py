@@ -111,7 +111,7 @@ class TroubledWorld:
             trial.run(self.retry_for + 100)
         else:
             trial.run(600)
-            self.app._clock.advance(GIVE_UP_AFTER)
+            self.app.runtime.clock.advance(GIVE_UP_AFTER)
             trial.run(60)
         assert trial.dead == sorted(self.poison), "poison lives on"
 

@@ -128,14 +128,14 @@ class World:
         worker = worker or self.random.choice(self.workers)
         self.workers[self.workers.index(worker)] = self._new_worker()
         if self.random.random() < 0.5:  # it had a supervisor
-            leases.retire(self.app._store.database, worker.context.id)
+            leases.retire(self.app.runtime.database, worker.context.id)
 
     def deploy(self):
         """Workers that start from now on have other options. The old ones go on beside them."""
         app = thresher.App([self._make_handler()], store="memory://", lease=LEASE)
-        app._clock = self.clock
+        app.runtime.clock = self.clock
         if old := self.app:
-            app._opened = old._opened
+            app.runtime.opened = old.runtime.opened
         self.app = app
         if old:
             self.crash()
@@ -167,7 +167,7 @@ class World:
     # What must hold
 
     def check_ledger(self):
-        connection = self.app._store.database._open_reader()
+        connection = self.app.runtime.database._open_reader()
         pending = [int(n) for (n,) in connection.execute("SELECT id FROM thresher_messages")]
         dead = [int(n) for (n,) in connection.execute("SELECT id FROM thresher_dead")]
         for n in self.messages.keys() - self.fates.keys() - set(pending):
@@ -179,7 +179,7 @@ class World:
     def check_lease(self, call):
         ours = [self.messages[int(row.id)] for row in call.lease.rows]
         assert len({message.lane[:2] for message in ours}) == 1, "a call mixes scopes"
-        connection = self.app._store.database._open_reader()
+        connection = self.app.runtime.database._open_reader()
         valid = {lease for (lease,) in connection.execute("SELECT id FROM thresher_leases")}
         theirs = [
             self.messages[int(row.id)]
@@ -339,9 +339,9 @@ class World:
         self.clock.advance(seconds)
         awake = [worker for worker in self.workers if worker not in self.frozen]
         for worker in awake:
-            leases.renew(self.app._store.database, worker.context.id, ["work"], LEASE)
+            leases.renew(self.app.runtime.database, worker.context.id, ["work"], LEASE)
         if awake:
-            leases.reap(self.app._store.database)
+            leases.reap(self.app.runtime.database)
 
 
 def _merge(members):

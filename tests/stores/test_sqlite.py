@@ -26,7 +26,7 @@ def app(open_app, sqlite_url):
 
 def test_durable_commits_are_synced(app):
     app.publish(Job(0))
-    writer = app._store.database._writer
+    writer = app.runtime.database._writer
     pragmas = ("journal_mode", "synchronous", "fullfsync")
     assert [writer.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas] == ["wal", 2, 1]
 
@@ -48,7 +48,7 @@ def test_a_later_migration_is_applied_once_and_keeps_the_messages(app, monkeypat
     monkeypatch.setattr(sql, "migrations", lambda dialect: known)
     for _ in range(2):
         app.close()
-        with app._store.database.read() as tx:
+        with app.runtime.database.read() as tx:
             assert tx.version() == version
     assert app.drain().handled == 1
 
@@ -90,8 +90,8 @@ def test_a_writer_waits_its_turn_on_the_lock_file_and_not_for_ever(app, path, mo
 
 def test_a_disk_that_fills_in_mid_batch_blames_nobody(open_app, sqlite_url, caplog):
     def limit_pages(count):
-        with app._store.database.write():
-            app._store.database._writer.execute(f"PRAGMA max_page_count = {count}")
+        with app.runtime.database.write():
+            app.runtime.database._writer.execute(f"PRAGMA max_page_count = {count}")
 
     attempts = []
 

@@ -6,9 +6,9 @@ from random import Random
 import thresher
 from thresher.core.policy.state import Mode
 from thresher.core.sources import Source
-from thresher.stores.queue.claim import Claimant, Room
 from thresher.stores.queue.exchange import exchange
 from thresher.stores.queue.leases import renew
+from thresher.stores.queue.room import Claimant, Room
 from thresher.stores.sources import intake as sources
 
 HOSTILE = "<script>alert(1)</script> [bold]x[/nope] :smile: \x1b[2J\x9b31m\u202e\r{{7*7}}"
@@ -55,14 +55,14 @@ class Desk:
         self.error = error
         app.publish_many(map(Order, range(1_000, 1_200)), **options)
         app.drain()
-        app._clock.advance(60)
+        app.runtime.clock.advance(60)
         app.drain()
 
 
 def report_source(app, state, error=None):
     """Tell the store how the source `orders` is doing, as a live worker would."""
-    renew(app._store.database, "reader", list(app.handlers), 30)
-    sources.report(app._store.database, "orders", "reader", state, error, alone=False)
+    renew(app.runtime.database, "reader", list(app.handlers), 30)
+    sources.report(app.runtime.database, "orders", "reader", state, error, alone=False)
 
 
 class Unread(Source):
@@ -75,7 +75,7 @@ class Unread(Source):
 
 def lease(app, name="ship"):
     """Begin a call, as a worker that then goes silent."""
-    policy = app._setup(Mode(draining=True)).policy(app.handlers[name])
-    with exchange(app._store.database, policy, Claimant("silent", 30, Random(0)), []) as opened:
+    policy = app.runtime.worker_context(Mode(draining=True)).policy(app.handlers[name])
+    with exchange(app.runtime.database, policy, Claimant("silent", 30, Random(0)), []) as opened:
         [claim] = opened.claim({"": True}, Room(1))
     return next(iter(claim.leases), None)

@@ -12,9 +12,9 @@ class Stepper:
     """Its calls take no time, so it would lease ahead without bound. It does so only if asked."""
 
     def __init__(self, app, seed=0, leases_ahead=False):
-        self.context = app._setup(Mode(), [LogObserver()])
+        self.context = app.runtime.worker_context(Mode(), [LogObserver()])
         self.context.random = Random(seed)
-        self.clock = app._clock
+        self.clock = app.runtime.clock
         self.dispatcher = Dispatcher(self.context, leases_ahead=leases_ahead)
         self.heartbeat = Heartbeat(self.context, lambda: None)
 

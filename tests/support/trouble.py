@@ -42,7 +42,7 @@ class Trial:
                 assert self.handled_at.setdefault(job.n, self.now) == self.now
 
         self.app = thresher.App([work], store=store)
-        self.app._clock = VirtualClock(START)
+        self.app.runtime.clock = VirtualClock(START)
         self._worker = Stepper(self.app, seed)
 
     def __enter__(self):
@@ -53,7 +53,7 @@ class Trial:
 
     @property
     def now(self):
-        return self.app._clock.now() - START
+        return self.app.runtime.clock.now() - START
 
     @property
     def status(self):

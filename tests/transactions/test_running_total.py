@@ -109,7 +109,7 @@ def test_atomic_total_stays_exact_while_workers_are_killed_and_frozen(
             time.sleep(chance.uniform(0.5, 2.5) * LEASE)
             workers[int(pid)].send_signal(signal.SIGCONT)
 
-    eventually(lambda: app._store.count_pending(["book", "audit"]) == 0, timeout=120)
+    eventually(lambda: app.runtime.store.count_pending(["book", "audit"]) == 0, timeout=120)
     assert own.run(shared_url, "SELECT total FROM totals") == [(expected,), (expected,)]
     assert app.dead_letters.count() == 0
     [(committed,)] = own.run(shared_url, "SELECT sum(calls) FROM totals")

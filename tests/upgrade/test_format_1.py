@@ -116,7 +116,7 @@ def test_messages_in_every_state_open_whole_and_drain_in_order(
     app.publish(Job(-1), id="settled")
     app.publish(Job(-1), id="ready-600", tenant="ready")
     clock.advance(60)
-    leases.reap(app._store.database)
+    leases.reap(app.runtime.database)
     worker = Stepper(app)
     worker.run(60)
     assert not {200, 300, 700} & set(spy.handled)
@@ -166,6 +166,22 @@ def test_a_migrated_schema_equals_a_fresh_one(release, open_app, shared_url):
     for url in (shared_url, fresh):
         open_app(url).status()
     assert schema(shared_url) == schema(fresh) != before
+
+
+def test_a_role_that_could_use_the_store_can_use_its_new_tables(project, open_app, postgres_url):
+    project.env |= {"PYTHONPATH": str(RELEASE), "THRESHER_STORE": postgres_url}
+    project.write("old.py", APP)
+    run(project, "from old import *\napp.publish(Job(0))")
+    name = schema_of(postgres_url)
+    own.run(postgres_url, f"GRANT SELECT, DELETE ON ALL TABLES IN SCHEMA {name} TO pg_monitor")
+    open_app(postgres_url).status()
+    rights = (
+        "SELECT table_name, string_agg(privilege_type, ' ' ORDER BY privilege_type) "
+        "FROM information_schema.table_privileges "
+        f"WHERE grantee = 'pg_monitor' AND table_schema = '{name}' GROUP BY 1"
+    )
+    granted = dict(own.run(postgres_url, rights))
+    assert granted["leases"] == granted["errors"] == granted["messages"] == "DELETE SELECT"
 
 
 STILL_RUNNING = """

@@ -62,18 +62,24 @@ class _Child(Observer):
 
     async def work(self, app: App, worker_id: str) -> None:
         draining = self._options.mode.draining
-        context = app._setup(self._options.mode, [self] if draining else [])
+        context = app.runtime.worker_context(self._options.mode, [self] if draining else [])
         context.id, self._lease = worker_id, context.lease
         store = context.store
 
         def announce() -> None:
             pending = store.count_pending(context.queues) if draining else 0
             self.send(
-                Ready(app._open().url, store.database.name, context.queues, context.lease, pending)
+                Ready(
+                    app.runtime.open().url,
+                    store.database.name,
+                    context.queues,
+                    context.lease,
+                    pending,
+                )
             )
 
         # Before the first claim, whose call may end the process.
-        async with app._working(context, announce) as session:
+        async with app.runtime.working(context, announce) as session:
             self._session = session
             if self._signalled:
                 session.stop()

@@ -20,7 +20,7 @@ def pause(spec: str, handler: str, as_json: bool) -> None:
     """Hold a handler on every worker. Running calls finish."""
     app = open_app(spec)
     _check_queue(app, handler)
-    pausing.pause(app._store.database, handler)
+    pausing.pause(app.runtime.database, handler)
     sentence = f"Paused {handler}. Running calls finish, and messages wait for `thresher resume`."
     report(as_json, sentence, paused=handler)
 
@@ -33,7 +33,7 @@ def resume(spec: str, handler: str, as_json: bool) -> None:
     """End a handler's pauses. What is failing is tried at once."""
     app = open_app(spec)
     _check_queue(app, handler)
-    pausing.resume(app._store.database, handler)
+    pausing.resume(app.runtime.database, handler)
     report(as_json, f"Resumed {handler}.", resumed=handler)
 
 
@@ -55,7 +55,7 @@ def move(spec: str, old: str, new: str, force: bool, as_json: bool) -> None:
         )
     _check_queue(app, old)
     with progress_bar("Moving", None):
-        moved = moving.move(app._store, old, app.handlers[new], force)
+        moved = moving.move(app.runtime.store, old, app.handlers[new], force)
     what = f"{counted(moved.messages, 'message')} and {counted(moved.dead, 'dead letter')}"
     report(as_json, f"Moved {what} from {old} to {new}.", **moved._asdict())
 

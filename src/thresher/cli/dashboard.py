@@ -50,7 +50,7 @@ def dashboard(spec: str, host: str, port: int, token: str | None, names: tuple[s
     host = f"[{host}]" if ":" in host else host
     auth = (lambda request: True) if token is None else None
     site = create_app(app, token=token, auth=auth, hosts=[host, *names])
-    app._store.now()  # a wrong set-up fails here, and not in the browser
+    app.runtime.store.now()  # a wrong set-up fails here, and not in the browser
     try:
         listener = socket.create_server(address, family=family)
     except OSError as error:

@@ -20,8 +20,8 @@ from thresher.core.times import to_datetime
 from thresher.dead_letters import _checked
 from thresher.stores.admin import browse
 from thresher.stores.admin import dead as letters
-from thresher.stores.admin.browse import Group, Stored
-from thresher.stores.admin.dead import Filters
+from thresher.stores.admin.browse import Group
+from thresher.stores.admin.dead import Filters, Stored
 
 _TIME = "A UTC time such as 2026-03-01T09:30, or an age such as 2h."
 
@@ -83,7 +83,7 @@ def _select(
 def list_letters(as_json: bool, limit: int, **selection: Any) -> None:
     """Count the dead letters by error, and list the newest."""
     app, filters = _select(**selection)
-    database = app._store.database
+    database = app.runtime.database
     groups = browse.groups(database, filters)
     newest = list(browse.newest(database, filters, groups, limit))
     total = sum(group.letters for group in groups)
@@ -120,7 +120,7 @@ def _plain(group: Group) -> dict[str, object]:
 
 
 def _print_groups(app: App, groups: list[Group]) -> None:
-    now = to_datetime(app._store.now())
+    now = to_datetime(app.runtime.store.now())
     rows = table("Count", "Handler", "Error", "Last", "Last text", numbers=["Count"])
     for column in rows.columns[:4]:
         column.no_wrap = True
@@ -156,7 +156,7 @@ def show(as_json: bool, limit: int | None, **selection: Any) -> None:
 
 
 def _letters(app: App, filters: Filters, limit: int) -> Iterator[Stored]:
-    database = app._store.database
+    database = app.runtime.database
     for summary in browse.newest(database, filters, browse.groups(database, filters), limit):
         if letter := browse.letter(database, summary.number):
             yield letter
@@ -216,9 +216,9 @@ def replay(as_json: bool, force: bool, dry_run: bool, **selection: Any) -> None:
     app, filters = _select(**selection)
     groups, filters = _pin(app, filters)
     total, replayed = sum(group.letters for group in groups), 0
-    redraft = app.dead_letters._redraft
+    redraft = app.runtime.redraft
     with progress_bar("Checking" if dry_run else "Replaying", total) as update:
-        database = app._store.database
+        database = app.runtime.database
         for count in letters.replay(database, filters, app.handlers, redraft, force, dry_run):
             replayed += count
             update(completed=replayed)
@@ -251,7 +251,7 @@ def discard(as_json: bool, yes: bool, dry_run: bool, **selection: Any) -> None:
         raise click.ClickException("Nothing was discarded. Answer y, or pass --yes.")
     discarded = 0
     with progress_bar("Discarding", total) as update:
-        for count in letters.discard(app._store.database, filters):
+        for count in letters.discard(app.runtime.database, filters):
             discarded += count
             update(completed=discarded)
     sentence = f"Discarded {counted(discarded, 'dead letter')}."
@@ -260,7 +260,7 @@ def discard(as_json: bool, yes: bool, dry_run: bool, **selection: Any) -> None:
 
 def _pin(app: App, filters: Filters) -> tuple[list[Group], Filters]:
     """What matches now, and filters that leave alone whatever dies later."""
-    groups = browse.groups(app._store.database, filters)
+    groups = browse.groups(app.runtime.database, filters)
     if "ids" in filters and not groups:
         raise click.ClickException("No dead letter matches. `thresher dead list` shows them all.")
     return groups, {**filters, "through": max((group.number for group in groups), default=0)}

@@ -30,7 +30,11 @@ def migrate(target: str | None, show: bool, role: str | None, after: int | None)
         raise click.UsageError("Name an APP or a store's URL, or set THRESHER_STORE.")
     if after is not None and not show:
         raise click.UsageError("--after needs --print.")
-    store = open_store(check_url(target), Clock()) if "://" in target else open_app(target)._store
+    store = (
+        open_store(check_url(target), Clock())
+        if "://" in target
+        else open_app(target).runtime.store
+    )
     if role and isinstance(store.database, SQLite):
         raise click.UsageError("--grant is for PostgreSQL. SQLite has no roles.")
     database: Any = store.database

@@ -52,25 +52,25 @@ def publish(
     """
     app = open_app(spec)
     cls = _find_class(app, name)
-    if app._store.database.name == "memory://":
+    if app.runtime.database.name == "memory://":
         raise ConfigError(
             "A memory:// store ends with this command, so the messages would be lost. Give the "
             "app a SQLite or PostgreSQL store."
         )
-    app._store.now()  # a store that is away is better found before a long read
+    app.runtime.store.now()  # a store that is away is better found before a long read
     size = os.path.getsize(file.name) if os.path.isfile(getattr(file, "name", "")) else None
-    with progress_bar("Reading", size) as update, app._around_publish(None):
+    with progress_bar("Reading", size) as update, app.runtime.around_publish(None):
         reader = _Reader(file, cls, update)
         id = partial(_id_of, id_field) if id_field else None
-        chunks = app._chunks(reader, tenant, id, delay, expires_in, dict(header), None)
-        app._publish_chunks(reader.naming_the_line(chunks))
+        chunks = app.runtime.chunks(reader, tenant, id, delay, expires_in, dict(header), None)
+        app.runtime.publish_chunks(reader.naming_the_line(chunks))
     repeats = ", less any repeats of an id" if id_field else ""
     sentence = f"Published {counted(reader.count, f'{cls.__name__} message')}{repeats}."
     report(as_json, sentence, published=reader.count)
 
 
 def _find_class(app: App, name: str) -> type:
-    classes = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in app._router.classes}
+    classes = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in app.runtime.router.classes}
     found = [full for full in classes if f".{full}".endswith(f".{name.replace(':', '.')}")]
     if len(found) > 1:
         raise ConfigError(f"{name} could be {' or '.join(found)}. Give its full name.")

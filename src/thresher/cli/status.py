@@ -124,7 +124,7 @@ def _views(app: App, as_json: bool) -> Iterator[RenderableType]:
 
 
 def _view(app: App, queues: Mapping[str, QueueStatus]) -> Group:
-    now = to_datetime(app._store.now())
+    now = to_datetime(app.runtime.store.now())
     notes = [note for name, queue in queues.items() for note in _notes(name, queue, now)]
     notes += [cell(_describe(s), _STYLES.get(s.state, "")) for s in _sources(queues)]
     workers = {worker.id: worker for queue in queues.values() for worker in queue.workers}
@@ -137,7 +137,7 @@ def _view(app: App, queues: Mapping[str, QueueStatus]) -> Group:
         for worker in workers.values()
     ]
     return Group(
-        cell(f"{app._store.database.name} at {stamp(now)}", "dim"),
+        cell(f"{app.runtime.database.name} at {stamp(now)}", "dim"),
         "",
         _counts(queues),
         *([Text(), *notes] if notes else []),

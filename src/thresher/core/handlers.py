@@ -1,5 +1,6 @@
 """`@batch` and `@handler`: a function, and the checked options that say how it is called."""
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -87,6 +88,14 @@ class Handler(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<thresher handler {self.name}>"
+
+    def with_function(self, function: Callable[..., Any]) -> "Handler[..., Any]":
+        """A stand-in with the same options, for a test."""
+        stand_in, signature = copy.copy(self), Signature(function, {})
+        stand_in.function, stand_in.needs = function, signature.needs()
+        stand_in.is_async = signature.is_async
+        stand_in.connection = stand_in._read_connection()
+        return stand_in
 
     def kind_of(self, cls: type) -> str:
         """What a row records of its class. A star marks the only class that its handler took."""

@@ -130,7 +130,7 @@ class Views:
         filters["through"] = through
         steps = dead.discard(database, filters)
         if action == "replay":
-            redraft, force = app.dead_letters._redraft, "force" in query
+            redraft, force = app.runtime.redraft, "force" in query
             steps = dead.replay(database, filters, app.handlers, redraft, force, dry_run=False)
         job = Job(action, dead.count(database, filters))
         if not self._jobs.start(job, steps):
@@ -142,7 +142,7 @@ class Views:
 
     @property
     def _database(self) -> Database:
-        return self._app._store.database
+        return self._app.runtime.database
 
     def _look(self) -> _Snapshot:
         with self._counting:
@@ -153,7 +153,7 @@ class Views:
             return self._snapshot
 
     def _now(self) -> datetime:
-        return to_datetime(self._app._store.now())
+        return to_datetime(self._app.runtime.store.now())
 
     def _page(self, template: str, **context: Any) -> Page:
         return Page(template, {"store": self._database.name, "now": self._now(), **context})

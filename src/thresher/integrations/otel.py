@@ -45,9 +45,9 @@ def instrument(
     The providers default to the global ones. With `prometheus_port`, each worker process serves
     its metrics on the first of those ports that is free.
     """
-    if not isinstance(getattr(app, "_router", None), Router):
+    if not hasattr(app, "runtime"):
         raise ConfigError(f"instrument takes a thresher.App, not a {type(app).__name__}.")
-    if isinstance(app._router, _CountingRouter):
+    if isinstance(app.runtime.router, _CountingRouter):
         raise ConfigError("This app is instrumented already. Call instrument once for each app.")
     if not isinstance(max_links, int) or max_links < 0:
         raise ConfigError(f"max_links must be a whole number, 0 or more; got {max_links!r}.")
@@ -62,11 +62,11 @@ def instrument(
     recorder = Metrics(meter_provider, app.handlers)
     tracer = trace.get_tracer("thresher", tracer_provider=tracer_provider)
     spans = _Spans(app, tracer, recorder, max_links)
-    app._router = _CountingRouter(app.handlers.values())
-    app._router.add_headers = _trace_headers
-    app._around_publish = spans.publish
-    app._middleware = (spans.process, *app._middleware)
-    app._observers += [*endpoints, recorder]
+    app.runtime.router = _CountingRouter(app.handlers.values())
+    app.runtime.router.add_headers = _trace_headers
+    app.runtime.around_publish = spans.publish
+    app.runtime.middleware = (spans.process, *app.runtime.middleware)
+    app.runtime.observers += [*endpoints, recorder]
 
 
 class _Tally:
@@ -150,7 +150,7 @@ class _Spans:
             attributes["messaging.batch.message_count"] = len(batch.members)
         else:
             attributes["messaging.message.id"] = batch.members[0].id
-        if batch.tenant is not None and not self._app._hook:
+        if batch.tenant is not None and not self._app.runtime.hook:
             attributes["thresher.tenant"] = batch.tenant
         if dropped:
             attributes["thresher.links.dropped"] = dropped
@@ -175,7 +175,7 @@ class _Spans:
             return
         kind = type(error).__name__
         span.set_attribute("error.type", kind)
-        if self._app._hook:  # its errors may hold what the hook is there to redact
+        if self._app.runtime.hook:  # its errors may hold what the hook is there to redact
             span.set_status(StatusCode.ERROR)
             return
         # Not record_exception, which trusts str(error) to work and to be short.

@@ -1,7 +1,6 @@
 """What a test holds: one app's store in memory, the means to run it, and what has happened."""
 
 import asyncio
-import copy
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from datetime import datetime
 from random import Random
 from typing import Any
 
-from thresher.app import App, _Opened
+from thresher.app import App
 from thresher.clock import VirtualClock
 from thresher.core.contents import Contents
 from thresher.core.diagnosis import leaves
@@ -19,8 +18,9 @@ from thresher.core.handlers import AnyHandler, Handler
 from thresher.core.messages import DeadLetter, Envelope
 from thresher.core.policy.state import Mode
 from thresher.core.rules import Poison, RetryLater
-from thresher.core.signatures import Need, Signature
+from thresher.core.signatures import Need
 from thresher.core.times import Duration, seconds, to_datetime
+from thresher.runtime import Opened
 from thresher.stores.admin import pausing
 from thresher.stores.queue.committer import Committer
 from thresher.stores.sqlite.database import SQLite
@@ -79,7 +79,7 @@ class Harness:
             pass  # creates the schema
         self.connection.executescript(_KEEP_PUBLISHED)
         store = Store(self._database)
-        self._opened = _Opened("memory://", store, Committer(store))
+        self.opened = Opened("memory://", store, Committer(store))
 
     def publish(self, *messages: object, **options: Any) -> list[str]:
         """Publish each as `app.publish` does, with its options, and return the ids."""
@@ -142,7 +142,7 @@ class Harness:
     def stub(self, handler: AnyHandler | str, function: Callable[..., Any] | None = None) -> None:
         """Call this function, or nothing, in the handler's place. Its options stay as they are."""
         name = self._name(handler)
-        self._handlers[name] = _with_function(self.app.handlers[name], function or _do_nothing)
+        self._handlers[name] = self.app.handlers[name].with_function(function or _do_nothing)
 
     def calls_of(self, handler: AnyHandler | str) -> list[Call]:
         name = self._name(handler)
@@ -169,10 +169,9 @@ class Harness:
     def connection(self) -> sqlite3.Connection:
         """The database that a handler is lent. Create its tables here, and read what it wrote."""
         self._check_open()
-        assert self._database._writer
-        return self._database._writer
+        return self._database.writer
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._closed = True
         self._database.close()
 
@@ -187,8 +186,10 @@ class Harness:
         __tracebackhide__ = True
         self._check_open()
         totals, clock = Totals(), self._clock
-        context = self.app._setup(mode._replace(started_at=clock.now()), [totals, self._log])
-        context.store = self._opened.store
+        context = self.app.runtime.worker_context(
+            mode._replace(started_at=clock.now()), [totals, self._log]
+        )
+        context.store = self.opened.store
         context.handlers, context.random = list(self._handlers.values()), self._random
         context.loop, context.state = host
         context.hook = context.hook and (lambda letter: self._watch_hook(letter, host))
@@ -208,9 +209,9 @@ class Harness:
         return totals.counts
 
     def _watch_hook(self, letter: DeadLetter, host: Host) -> Any:
-        assert self.app._hook
+        assert self.app.runtime.hook
         try:
-            return invoke.resolve(self.app._hook(letter), host.loop)
+            return invoke.resolve(self.app.runtime.hook(letter), host.loop)
         except BaseException as error:  # the engine only logs it
             self._hook_errors.append(error)
             raise
@@ -285,7 +286,7 @@ def _without_engine(traceback: Any) -> Any:
 def _for_memory(handler: AnyHandler) -> AnyHandler:
     """The handler, or a stand-in if it would reach a broker or cannot run in memory."""
     if getattr(handler.function, "__module__", None) == "thresher.brokers.sending":
-        return _with_function(handler, _do_nothing)
+        return handler.with_function(_do_nothing)
     need = handler.connection
     if need is None or need is Need.SQLITE:
         return handler
@@ -297,15 +298,7 @@ def _for_memory(handler: AnyHandler) -> AnyHandler:
             f"{handler.name}(items, connection))."
         )
 
-    return _with_function(handler, refuse)
-
-
-def _with_function(handler: AnyHandler, function: Callable[..., Any]) -> AnyHandler:
-    stand_in, signature = copy.copy(handler), Signature(function, {})
-    stand_in.function, stand_in.needs = function, signature.needs()
-    stand_in.is_async = signature.is_async
-    stand_in.connection = stand_in._read_connection()
-    return stand_in
+    return handler.with_function(refuse)
 
 
 def _do_nothing(items: object) -> None:

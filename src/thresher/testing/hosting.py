@@ -75,5 +75,5 @@ def _open_host(app: App) -> Host | None:
 
 @asynccontextmanager
 async def _lifespan(app: App) -> AsyncIterator[Host]:
-    async with app._lifespan(app) if app._lifespan else nullcontext() as state:
+    async with app.runtime.lifespan() as state:
         yield Host(asyncio.get_running_loop(), state)

@@ -1,6 +1,6 @@
 """Keeps every app off its real store.
 
-It replaces methods of the class `App`, not of one app, so it needs no word of which apps there are.
+It replaces methods of classes, and not of one app, so it needs no word of which apps there are.
 It holds for all threads, for apps that are built later, and for `publish = app.publish`.
 """
 
@@ -13,16 +13,18 @@ from unittest.mock import patch
 from weakref import WeakSet
 
 from thresher import app as app_module
+from thresher import runtime as runtime_module
 from thresher.app import App
 from thresher.clock import VirtualClock
 from thresher.core.errors import ConfigError
 from thresher.integrations.connections import Chunks, publish_in
+from thresher.runtime import Runtime
 from thresher.stores.protocol import Database
 from thresher.stores.store import Store
 from thresher.testing import hosting
 from thresher.testing.harness import Harness
 
-_real_open = App._open
+_real_open = Runtime.open
 
 
 class Sandbox:
@@ -45,16 +47,22 @@ class Sandbox:
 
     def __enter__(self) -> Self:
         self._threads_before = set(threading.enumerate())
-        methods = {
-            "_open": lambda app: self.harness(app)._opened,
-            "_working": _refuse_worker,
+        methods: dict[str, Any] = {
             "close": lambda app: None,  # or the test would lose what it is about to check
             "running": hosting.running,
             "drain": lambda app, give_up=False: self.harness(app).drain(give_up),
             "drain_async": lambda app, give_up=False: self.harness(app).drain_async(give_up),
         }
-        joins = {"publish_in": _publish_in, "publish_in_async": _publish_in_async}
-        for owner, replacements in ((App, methods), (app_module, joins)):
+        parts: dict[str, Any] = {
+            "open": lambda runtime: self.harness(runtime.app).opened,
+            "working": _refuse_worker,
+        }
+        for owner, replacements in [
+            (App, methods),
+            (Runtime, parts),
+            (app_module, {"publish_in": _publish_in, "publish_in_async": _publish_in_async}),
+            (runtime_module, {"publish_in": _publish_in}),
+        ]:
             for name, replacement in replacements.items():
                 self._patches.enter_context(patch.object(owner, name, replacement))
         return self
@@ -62,31 +70,32 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         if left_over := set(threading.enumerate()) - self._threads_before:
             for app in list(self._harnesses):
-                vars(app)["_fence"] = fence = vars(app).get("_fence") or _Fence(app)
-                fence.threads.update(left_over)
+                parts = vars(app.runtime)
+                parts["guard"] = parts.get("guard") or _Guard(app.runtime)
+                parts["guard"].threads.update(left_over)
         self._patches.close()
         for harness in list(self._harnesses.values()):
-            harness._close()
+            harness.close()
 
 
-class _Fence:
+class _Guard:
     """Stays on an app once a test has left threads running that may still publish."""
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self.threads: WeakSet[threading.Thread] = WeakSet()
-        self._app = app
-        # `_chunks` too, because `publish_many_async` opens the store from another thread.
-        for name in ("_open", "_chunks"):
-            setattr(app, name, partial(self._call, name))
+        self._runtime = runtime
+        # `chunks` too, because `publish_many_async` opens the store from another thread.
+        for name in ("open", "chunks"):
+            setattr(runtime, name, partial(self._call, name))
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        method, thread = getattr(App, name), threading.current_thread()
-        if thread in self.threads and _real_open in (method, App._open):
+        method, thread = getattr(Runtime, name), threading.current_thread()
+        if thread in self.threads and _real_open in (method, Runtime.open):
             raise ConfigError(
                 f"The thread {thread.name} has outlived the test that started it, so it may not "
                 "use the app's real store. Join it before that test ends."
             )
-        return method(self._app, *arguments)
+        return method(self._runtime, *arguments)
 
 
 def _refuse_worker(*_: object) -> NoReturn:
@@ -95,7 +104,7 @@ def _refuse_worker(*_: object) -> NoReturn:
 
 def _publish_in(database: Database, connection: Any, chunks: Chunks) -> None:
     """A store in memory can join no other database's transaction, so it stores at once."""
-    if connection is getattr(database, "_writer", None):
+    if connection is getattr(database, "writer", None):
         publish_in(database, connection, chunks)
     else:
         Store(database).publish(chunks)

@@ -16,8 +16,8 @@ from thresher.core.policy.state import Lease
 from thresher.core.settlement import HealthChange
 from thresher.stores.protocol import Contended
 from thresher.stores.queue import scan
-from thresher.stores.queue.claim import Claim, Claimant, Room
 from thresher.stores.queue.exchange import Exchange, exchange
+from thresher.stores.queue.room import Claim, Claimant, Room
 from thresher.worker.call import Call
 from thresher.worker.call_queue import CallQueue
 from thresher.worker.context import WorkerContext

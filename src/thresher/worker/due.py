@@ -10,7 +10,7 @@ from thresher.core.policy import breaker, pacing
 from thresher.core.policy.state import Health, Kind, Scope, Signal
 from thresher.core.settlement import Settlement
 from thresher.stores.queue import scan
-from thresher.stores.queue.claim import Claim
+from thresher.stores.queue.room import Claim
 from thresher.stores.queue.scan import QueueState
 from thresher.stores.queue.settle import Settled
 from thresher.worker.context import WorkerContext

@@ -6,10 +6,8 @@ from datetime import datetime
 from itertools import islice
 from typing import NamedTuple
 
-from thresher.core.intake import RAW
-from thresher.core.messages import DeadRow
 from thresher.core.times import to_datetime
-from thresher.stores.admin.dead import Filters
+from thresher.stores.admin.dead import Filters, Stored, read
 from thresher.stores.protocol import Database
 
 PAGE = 100
@@ -39,23 +37,6 @@ class Summary(NamedTuple):
     tenant: str | None
     failed_at: datetime
     error: str
-
-
-class Stored(NamedTuple):
-    row: DeadRow
-    superseded: bool  # a newer value of its coalescing key has been handled
-
-    @property
-    def class_name(self) -> str | None:
-        """None for a broker's record that never became a message."""
-        return None if self.row.kind.startswith(RAW) else self.row.kind.removeprefix("*")
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why only a forced replay takes it."""
-        if self.row.redacted:
-            return "on_dead_letter changed it"
-        return "a newer value of its key has been handled" if self.superseded else None
 
 
 def groups(database: Database, filters: Filters) -> list[Group]:
@@ -92,5 +73,4 @@ def _newest_of(
 
 def letter(database: Database, number: int) -> Stored | None:
     with database.read() as tx:
-        found = tx.run("dead_rows", numbers=[number])
-    return Stored(DeadRow(*found[0][2:]), bool(found[0][1])) if found else None
+        return next(iter(read(tx, [number])), None)

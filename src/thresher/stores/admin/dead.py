@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from thresher.core.handlers import AnyHandler
+from thresher.core.intake import RAW
 from thresher.core.messages import DeadRow, Draft
-from thresher.stores.protocol import Database, Record, Transaction
+from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue.letters import delete
 
 PAGE = 1_000
@@ -15,6 +16,41 @@ PAGE_BYTES = 16 * 2**20
 
 # Only the filters that were given: `Transaction.run` builds MATCHES from them.
 Filters = dict[str, Any]
+
+
+class Stored(NamedTuple):
+    number: int
+    row: DeadRow
+    superseded: bool  # a newer value of its coalescing key has been handled
+
+    @property
+    def class_name(self) -> str | None:
+        """None for a broker's record that never became a message."""
+        return None if self.row.kind.startswith(RAW) else self.row.kind.removeprefix("*")
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why only a forced replay takes it."""
+        if self.row.redacted:
+            return "on_dead_letter changed it"
+        return "a newer value of its key has been handled" if self.superseded else None
+
+
+class _Listed(NamedTuple):
+    """A letter without its contents."""
+
+    number: int
+    size: int
+    queue: str
+    scope: str
+    key: str | None
+    matches: bool = True  # the filters
+    redacted: bool = False
+
+
+def read(tx: Transaction, numbers: list[int]) -> list[Stored]:
+    found = tx.run("dead_rows", numbers=numbers)
+    return [Stored(number, DeadRow(*fields), bool(old)) for number, old, *fields in found]
 
 
 def count(database: Database, filters: Filters) -> int:
@@ -26,15 +62,15 @@ def find(database: Database, filters: Filters) -> Iterator[DeadRow]:
     for page in _pages(database, filters, _last(database)):
         for numbers in _bounded(page):
             with database.read() as tx:
-                found = tx.run("dead_rows", numbers=numbers)
-            yield from (DeadRow(*record[2:]) for record in found)
+                found = read(tx, numbers)
+            yield from (letter.row for letter in found)
 
 
 def discard(database: Database, filters: Filters) -> Iterator[int]:
     """Yields the number discarded by each transaction."""
     for page in _pages(database, filters, _last(database)):
         with database.write() as tx:
-            deleted = delete(tx, [number for number, *_ in page])
+            deleted = delete(tx, [letter.number for letter in page])
         yield deleted
 
 
@@ -50,8 +86,8 @@ def replay(
     last = _last(database)
     for page in _pages(database, filters, last):
         scopes = defaultdict(list)
-        for record in page:
-            scopes[record[2], record[3]].append(record)
+        for letter in page:
+            scopes[letter.queue, letter.scope].append(letter)
         for (queue, scope), letters in scopes.items():
             handler = handlers.get(queue)
             replayed = 0
@@ -62,9 +98,9 @@ def replay(
                 for numbers in _bounded(letters):
                     drafts = {
                         number: draft
-                        for number, superseded, *fields in tx.run("dead_rows", numbers=numbers)
-                        if force or not (superseded or DeadRow(*fields).redacted)
-                        if (draft := redraft(DeadRow(*fields)))
+                        for number, row, superseded in read(tx, numbers)
+                        if force or not (superseded or row.redacted)
+                        if (draft := redraft(row))
                     }
                     if drafts and not dry_run:
                         delete(tx, list(drafts))
@@ -74,25 +110,26 @@ def replay(
 
 
 def _current_values(
-    tx: Transaction, queue: str, scope: str, letters: list[Record], last: int, filters: Filters
-) -> list[Record]:
+    tx: Transaction, queue: str, scope: str, letters: list[_Listed], last: int, filters: Filters
+) -> list[_Listed]:
     """The letters whose replay cannot take a coalesced key back to an older value.
 
     A key's letters go together, even from later pages. They go only if its newest letter does, and
     no message of the key is pending: the replayed one would queue behind it, and win.
     """
     where = {"queue": queue, "scope": scope}
-    keys = {key for *_, key in letters if key is not None}
+    keys = {letter.key for letter in letters if letter.key is not None}
     keys -= {key for (key,) in tx.run("pending_keys", keys=list(keys), **where)}
-    found = tx.run("dead_of_keys", keys=list(keys), last=last, **where, **filters)
-    newest_goes = {key: matches and not redacted for _, _, key, matches, redacted in found}
-    keyed = [record for record in found if record[3] and newest_goes[record[2]]]
-    return sorted(keyed + [letter for letter in letters if letter[-1] is None], key=lambda r: r[0])
+    records = tx.run("dead_of_keys", keys=list(keys), last=last, **where, **filters)
+    found = list(map(_Listed._make, records))
+    newest_goes = {letter.key: letter.matches and not letter.redacted for letter in found}
+    keyed = [letter for letter in found if letter.matches and newest_goes[letter.key]]
+    return sorted(keyed + [letter for letter in letters if letter.key is None])
 
 
-def _within(chosen: list[Record], page: list[Record]) -> list[Record]:
-    numbers = {number for number, *_ in page}
-    return [record for record in chosen if record[0] in numbers]
+def _within(chosen: list[_Listed], page: list[_Listed]) -> list[_Listed]:
+    numbers = {letter.number for letter in page}
+    return [letter for letter in chosen if letter.number in numbers]
 
 
 def _last(database: Database) -> int:
@@ -100,24 +137,24 @@ def _last(database: Database) -> int:
         return int(tx.run("last_dead")[0][0])
 
 
-def _pages(database: Database, filters: Filters, last: int) -> Iterator[list[Record]]:
+def _pages(database: Database, filters: Filters, last: int) -> Iterator[list[_Listed]]:
     after = 0
     while True:
         with database.read() as tx:
-            page = tx.run("dead_page", after=after, last=last, limit=PAGE, **filters)
-        if not page:
+            found = tx.run("dead_page", after=after, last=last, limit=PAGE, **filters)
+        if not found:
             return
-        yield page
-        after = page[-1][0]
+        yield (page := [_Listed(*record) for record in found])
+        after = page[-1].number
 
 
-def _bounded(letters: Iterable[Record]) -> Iterator[list[int]]:
+def _bounded(letters: Iterable[_Listed]) -> Iterator[list[int]]:
     """The letters' numbers, in groups small enough to load."""
     numbers: list[int] = []
     total = 0
-    for number, size, *_ in letters:
-        numbers.append(number)
-        total += size
+    for letter in letters:
+        numbers.append(letter.number)
+        total += letter.size
         if total >= PAGE_BYTES or len(numbers) >= PAGE:
             yield numbers
             numbers, total = [], 0

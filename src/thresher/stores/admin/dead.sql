@@ -41,7 +41,7 @@ SELECT number, superseded, queue, scope, tenant, id, kind, key, headers, error_t
 FROM thresher_dead AS d WHERE number IN INTS(:numbers) ORDER BY number
 
 -- name: dead_of_keys
-SELECT number, {dead_size}, key, number <= :last AND MATCHES, redacted
+SELECT number, {dead_size}, queue, scope, key, number <= :last AND MATCHES, redacted
 FROM thresher_dead AS d
 WHERE queue = :queue AND scope = :scope AND key IN TEXTS(:keys) AND key IS NOT NULL
     AND superseded = 0

@@ -8,7 +8,7 @@ from thresher.core.policy.state import Health, Mode
 from thresher.stores.admin.status import FOREVER, QueueStatus
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue import batches, healths, leases
-from thresher.stores.queue.claim import START_WITHIN
+from thresher.stores.queue.room import START_WITHIN
 
 
 def pause(database: Database, queue: str) -> None:

@@ -2,12 +2,9 @@
 
 import math
 import secrets
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from random import Random
-from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from thresher.core.forming import BatchBuilder, NewBatch, still_fits
@@ -19,61 +16,11 @@ from thresher.core.policy.health import batch_size
 from thresher.core.policy.state import Batch, Fate, Health, Kind, Lease, Policy, Scope
 from thresher.stores.protocol import ExchangeTransaction
 from thresher.stores.queue import batches, healths, keys, leases, rows, states
+from thresher.stores.queue.room import START_WITHIN, Claim, Claimant, Room
 from thresher.stores.queue.states import MAX_CHORES
 
 PAGE = 1_000
 CANARY_RANGE = 100_000  # a random canary is drawn from this many of the newest rows
-START_WITHIN = 1.0  # or else a call that was leased ahead goes back
-MAX_BYTES_AHEAD = 16 * 2**20
-
-
-class Claimant(NamedTuple):
-    id: str
-    lease: float
-    random: Random
-    trusted: Container[str] = ()  # the scopes whose calls it has lately seen pass
-
-
-class Claim(Struct):
-    """What came of asking one scope for calls."""
-
-    scope: str
-    leases: Sequence[Lease] = ()
-    bytes: int = 0
-    expired: int = 0
-    more: bool = False  # it may have another call at once
-    is_new: bool = False  # that would probably be a new batch
-    again: bool = False  # there was work to do first
-    needs_slot: bool = False  # its next call may not be leased ahead
-    most_calls: int | None = None  # its next call, or its lease, allows the process no more
-    due_in: float = math.inf  # seconds until its next call
-    held: bool = False  # it waits for its handler's breaker or throttle
-    ripe_in: float | None = None  # many rows wait, but they coalesce to less than a batch
-
-
-class Room(Struct):
-    """How many calls a worker will take."""
-
-    slots: int  # to start at once
-    ahead: int = 0  # to wait for a slot
-    running: int = 0  # the calls that its process holds already
-    busy: Container[str] = ()  # scopes that must not be leased ahead
-    bytes: int = 0
-
-    @property
-    def is_used_up(self) -> bool:
-        return self.slots + self.ahead <= 0
-
-    def take(self, claim: Claim) -> None:
-        count = len(claim.leases)
-        ahead = sum([lease.start_by is not None for lease in claim.leases]) if self.ahead else 0
-        self.slots, self.ahead = max(0, self.slots - count + ahead), self.ahead - ahead
-        self.running += count
-        self.bytes += claim.bytes
-        if claim.most_calls:
-            self.slots = 0
-        if claim.most_calls or claim.needs_slot or self.bytes > MAX_BYTES_AHEAD:
-            self.ahead = 0
 
 
 class Claimer:

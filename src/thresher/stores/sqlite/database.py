@@ -52,6 +52,12 @@ class SQLite:
         if path:
             _open_files.add(self)
 
+    @property
+    def writer(self) -> Connection:
+        """The connection that handlers are given. Any write opens it."""
+        assert self._writer
+        return self._writer
+
     @contextmanager
     def read(self) -> Iterator[SQLiteTransaction]:
         try:

@@ -1,0 +1,173 @@
+"""An app's working parts, for Thresher's own command line, dashboard, telemetry and test harness.
+
+They reach it as `app.runtime`. It is not part of the public interface.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from thresher.clock import Clock
+from thresher.core.errors import ConfigError, DecodeError
+from thresher.core.handlers import AnyHandler
+from thresher.core.intake import RAW, Intake, take_again
+from thresher.core.keys import encode_scope
+from thresher.core.letters import Hook
+from thresher.core.messages import DeadRow, Draft
+from thresher.core.policy.state import Mode
+from thresher.core.routing import PerMessage, Router, locate
+from thresher.core.rules import Rule
+from thresher.core.signatures import Need
+from thresher.integrations.connections import publish_in
+from thresher.stores import URL_FORMS, check_url, open_store
+from thresher.stores.protocol import Database
+from thresher.stores.queue.committer import Committer
+from thresher.stores.queue.publish import spooled
+from thresher.stores.store import Store
+from thresher.worker.context import Middleware, WorkerContext
+from thresher.worker.history import History
+from thresher.worker.observer import Observer
+from thresher.worker.session import Session, working
+
+
+class Opened(NamedTuple):
+    url: str
+    store: Store
+    committer: Committer
+
+
+@dataclass(eq=False, repr=False)  # the URL may hold a password
+class Runtime:
+    app: Any  # the `App` that it belongs to
+    handlers: Mapping[str, AnyHandler]
+    router: Router
+    url: str | None
+    rules: Sequence[Rule]
+    middleware: Sequence[Middleware]
+    lifespan: Callable[[], Any]
+    hook: Hook | None
+    intakes: Sequence[Intake]
+    lease: float
+    clock: Clock = field(default_factory=Clock)
+    observers: list[Observer] = field(default_factory=list)
+    # Telemetry replaces this. It is given the message's class, or None for many messages.
+    around_publish: Callable[[type | None], AbstractContextManager[Any]] = nullcontext
+    # By process id. A child leaves its parent's entry alone: closing it would close the parent's
+    # sockets too.
+    opened: dict[int, Opened] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.url = None if self.url is None else self._checked(self.url)
+
+    @property
+    def store(self) -> Store:
+        return self.open().store
+
+    @property
+    def database(self) -> Database:
+        return self.open().store.database
+
+    def open(self) -> Opened:
+        """This process's store. It connects on first use."""
+        if opened := self.opened.get(os.getpid()):
+            return opened
+        url = self.url or os.environ.get("THRESHER_STORE")
+        if not url:
+            raise ConfigError(
+                f"This app has no store. Pass App(..., store=URL) or set THRESHER_STORE, to one "
+                f"of {URL_FORMS}."
+            )
+        url = self._checked(url)
+        store = open_store(url, self.clock)
+        return self.opened.setdefault(os.getpid(), Opened(url, store, Committer(store)))
+
+    def close(self) -> None:
+        if opened := self.opened.pop(os.getpid(), None):
+            opened.store.close()
+
+    def chunks(
+        self, messages: Iterable[object], tenant: PerMessage[str], id: PerMessage[str], *rest: Any
+    ) -> Iterator[list[Draft]]:
+        """`Router.chunks`, for arguments that a user has given."""
+        if isinstance(id, str):
+            raise ConfigError(
+                "With one id for all, only the first message would be stored. Give publish_many a "
+                "function of the message, as in id=lambda m: m.order_id."
+            )
+        if not isinstance(messages, Iterable) or type(messages) in self.router.classes:
+            raise ConfigError("publish_many takes an iterable of messages. Use publish for one.")
+        return self.router.chunks(messages, tenant, id, *rest)
+
+    def publish_chunks(
+        self, chunks: Iterator[list[Draft]], connection: Any = None, listed: bool = False
+    ) -> None:
+        store = self.store
+        # A list cannot stall, so a server may store one part of it while the next is encoded.
+        overlap = listed and connection is None and not store.database.one_writer
+        with spooled(chunks, needed=not overlap) as ready:
+            if connection is None:
+                store.publish(ready)
+            else:
+                publish_in(store.database, connection, ready)
+
+    def redraft(self, row: DeadRow) -> Draft | None:
+        """The letter with the keys that today's handler gives it, or None if it can give none."""
+        draft = Draft(
+            row.queue, row.scope, row.id, row.kind, row.body, row.key,
+            headers=row.headers, sent_at=row.sent_at,
+        )  # fmt: skip
+        handler = self.handlers.get(row.queue)
+        if row.kind.startswith(RAW):
+            return take_again(row, handler, self.intakes) if handler else None
+        if handler is None:
+            return draft
+        try:
+            message = handler.decode(row.kind, row.body)
+        except DecodeError:
+            return draft  # it returns to the dead letters, unless the worker is newer than this
+        draft.key, draft.scope = None, encode_scope(row.tenant, None)
+        try:
+            locate(draft, handler, message, row.tenant)
+        except Exception:
+            return None
+        return draft
+
+    def worker_context(self, mode: Mode, observers: Sequence[Observer] = ()) -> WorkerContext:
+        return WorkerContext(
+            store=self.store,
+            handlers=list(self.handlers.values()),
+            router=self.router,
+            lease=self.lease,
+            rules=self.rules,
+            middleware=self.middleware,
+            hook=self.hook,
+            intakes=self.intakes,
+            observers=[History(self.handlers), *self.observers, *observers],
+            mode=mode,
+        )
+
+    def working(
+        self, context: WorkerContext, on_open: Callable[[], None] | None = None
+    ) -> AbstractAsyncContextManager[Session]:
+        """A worker that runs inside the app's lifespan."""
+        lifespan = self.lifespan()
+        if not isinstance(lifespan, AbstractAsyncContextManager):
+            raise ConfigError(
+                "lifespan must give an async context manager. Decorate it with "
+                "@contextlib.asynccontextmanager."
+            )
+        return working(context, lifespan, on_open)
+
+    def _checked(self, url: str) -> str:
+        url = check_url(url)
+        on_postgres = url.startswith("postgres")
+        for handler in self.handlers.values():
+            if handler.connection and (handler.connection is Need.SQLITE) == on_postgres:
+                fitting = Need.PSYCOPG if on_postgres else Need.SQLITE
+                raise ConfigError(
+                    f"{handler.name} asks for a {handler.connection.value}, but this store lends "
+                    f"a {fitting.value}. Change the annotation or the store."
+                )
+        return url
