@@ -13,6 +13,7 @@ import pytest
 
 import thresher
 from tests.support.messages import Job, jobs
+from tests.support.processes import eventually
 from thresher import Drained, On, Probe
 
 ONCE = Probe.none(attempts=1)
@@ -199,3 +200,26 @@ def test_an_exit_in_a_sub_task_fails_only_that_call(open_app):
     app.publish_many(jobs(20, bad=[2, 15]))
     assert app.drain() == Drained(handled=18, dead=2)
     assert {letter.error_type for letter in app.dead_letters.find()} == {"SystemExit"}
+
+
+def test_a_coroutine_that_has_timed_out_may_clean_up_while_others_time_out(open_app):
+    timed_out, cleaned_up = asyncio.Barrier(2), []
+
+    @thresher.handler(timeout=0.2, probe=ONCE)
+    async def work(job: Job):
+        if job.n == 0:
+            await app.publish_async(Job(1), delay=0.05)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await timed_out.wait()
+            cleaned_up.append(job.n)
+
+    async def main():
+        async with app.running():
+            await asyncio.to_thread(eventually, lambda: app.dead_letters.count() == 2, 10)
+
+    app = open_app("memory://", work)
+    app.publish(Job(0))
+    asyncio.run(main())
+    assert sorted(cleaned_up) == [0, 1]

@@ -13,7 +13,7 @@ def warmed_up(app, calls_ahead=16, seconds=0.0):
     """A worker that has seen its calls pass, and now holds that many beyond its slots."""
     worker = Stepper(app, leases_ahead=True)
     calls = worker.dispatcher.queues["work"]
-    for _ in range(5):
+    for _ in range(8):
         worker.dispatcher.step()
         if len(calls.waiting) >= calls.handler.concurrency + calls_ahead:
             break
@@ -113,7 +113,7 @@ def test_graceful_a_worker_that_stops_gives_back_what_it_has_not_started(make_ap
     app.publish_many(jobs(100))
     worker, calls = warmed_up(app)
     running = calls.take()
-    worker.dispatcher.halt()
+    worker.dispatcher.close()
     assert calls.take() is None
     worker.finish(running)
     assert worker.dispatcher.is_idle
@@ -179,3 +179,29 @@ def test_a_troubled_scope_gets_a_slot_beside_a_backlog_that_is_leased_ahead(make
         worker.dispatcher.step()
     assert len(attempts) >= 3
     assert attempts[2] - attempts[0] < 1
+
+
+def test_a_retry_that_is_not_due_does_not_slow_its_scope(make_app):
+    app = make_app(Spy(size=1, rules=[thresher.On(ValueError).retry(60)]).handler)
+    app.publish_many(jobs(100, bad=[0]))
+    _, calls = warmed_up(app)
+    assert len(calls.waiting) > 16
+
+
+def test_the_dispatcher_rests_while_a_slow_call_has_others_behind_it(make_app, clock):
+    app = make_app(Spy(size=1).handler)
+    app.publish_many(jobs(100))
+    worker, calls = warmed_up(app)
+    calls.take()
+    for _ in range(5):
+        clock.advance(0.1)
+        worker.dispatcher.step()
+        assert clock.monotonic() < worker.dispatcher.next_at < clock.monotonic() + 0.1
+
+
+def test_a_step_is_due_soon_whenever_a_call_could_end_unannounced(make_app, clock):
+    app = make_app(Spy(size=1, concurrency=2).handler)
+    app.publish_many(jobs(2))
+    worker = Stepper(app)
+    worker.dispatcher.step()
+    assert worker.dispatcher.next_at < clock.monotonic() + 0.1

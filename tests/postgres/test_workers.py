@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import Queue
 
@@ -13,32 +12,13 @@ import thresher
 from tests.support import own, postgres
 from tests.support.processes import eventually
 from tests.support.servers import pgbouncer
+from tests.support.working import working
 from thresher.stores.postgres import database
 
 
 @dataclass
 class Note:
     number: int
-
-
-@contextmanager
-def working(app):
-    started, stop = threading.Event(), threading.Event()
-
-    async def work():
-        async with app.running():
-            started.set()
-            await asyncio.to_thread(stop.wait)
-
-    thread = threading.Thread(target=asyncio.run, args=[work()], daemon=True)
-    thread.start()
-    assert started.wait(60)
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join(60)
-        assert not thread.is_alive(), "the worker did not end"
 
 
 @pytest.fixture

@@ -79,10 +79,26 @@ def private_postgres():
         initdb = [_program("initdb"), data, "--no-sync", "-U", "postgres", "-A", "trust"]
         initdb += ["--encoding=UTF8", "--locale=C"]
         subprocess.run(initdb, check=True, capture_output=True, cwd=folder, **_USER)
-        command = [_program("postgres"), "-D", data, "-h", "127.0.0.1", "-p", str(port), "-k", ""]
-        command += ["-F"]  # the machine stays up, so what the kernel has been given is safe
-        with Server(folder, port, command) as server:
+        with _postgres(folder, port) as server:
             yield server
+
+
+@contextmanager
+def standby_of(primary):
+    """A hot standby that streams from the primary. `SELECT pg_promote()` ends that."""
+    port = free_port()
+    with _folder() as folder:
+        data = folder / "data"
+        copy = [_program("pg_basebackup"), "-d", primary.url, "-D", data, "-RN", "-c", "fast"]
+        subprocess.run(copy, check=True, capture_output=True, cwd=folder, **_USER)
+        with _postgres(folder, port) as server:
+            yield server
+
+
+def _postgres(folder, port):
+    command = [_program("postgres"), "-D", folder / "data", "-h", "127.0.0.1", "-p", str(port)]
+    # The machine stays up, so what the kernel has been given is safe.
+    return Server(folder, port, [*command, "-k", "", "-F"])
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -34,9 +34,7 @@ class Options(NamedTuple):
 
 def main(options: Options, worker_id: str, pipe: Connection) -> None:
     child = _Child(options, pipe)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM:
-            signal.signal(number, child.on_signal)
+    _catch_signals(child.on_signal)
     start_thread("pulse", child.keep_in_touch)
     try:
         app = load_app(options.spec)
@@ -48,6 +46,29 @@ def main(options: Options, worker_id: str, pipe: Connection) -> None:
         child.send(Failure(describe(error)))
         sys.exit(1)
     app.close()
+
+
+def _catch_signals(handler: Callable[[int, object], None]) -> None:
+    """In this process only. One that a handler forks must end when it is told to."""
+    numbers = [n for n in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    numbers.append(signal.SIGTERM)
+    for number in numbers:
+        signal.signal(number, handler)
+    masks = threading.local()
+
+    def block() -> None:  # or a signal that comes before `restore` would be lost
+        masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.before)
+
+    def restore() -> None:
+        for number in numbers:
+            if signal.getsignal(number) == handler:
+                signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
 class _Child(Observer):

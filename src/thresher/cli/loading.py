@@ -10,6 +10,11 @@ import click
 from thresher.app import App
 from thresher.core.errors import ConfigError, ThresherError, error_text
 
+_GEVENT = (
+    ". gevent cannot patch the threads of a worker, which are running already. Keep "
+    "monkey.patch_all() out of the modules that the app imports."
+)
+
 app_argument = click.argument("spec", metavar="APP", envvar="THRESHER_APP")
 
 
@@ -32,7 +37,8 @@ def load_app(spec: str) -> App:
                 f"There is no module {module_name} in {os.getcwd()} or on Python's path. Run "
                 "thresher from the folder that holds it."
             ) from None
-        raise ConfigError(f"Cannot import {module_name}: {describe(error)}") from None
+        hint = _GEVENT if "gevent.monkey" in sys.modules and isinstance(error, RuntimeError) else ""
+        raise ConfigError(f"Cannot import {module_name}: {describe(error)}{hint}") from None
     app = getattr(module, name, None)
     if not isinstance(app, App):
         found = [

@@ -109,10 +109,13 @@ class BatchBuilder:
     def _place(self, row: Row, suspects: Mapping[str | None, list[Row]]) -> bool:
         """Put the row in the open batch, or pass it over. Says False if the batch has no room."""
         batch, key, older = self.open, row.key, None
-        if row.hold or key in self._closed_keys:
-            older = suspects.get(key)
+        stands_alone = self._coalesce and row.ordered and key is not None
+        if row.hold or key in self._closed_keys or (stands_alone and key in self._item_of):
+            older = None if stands_alone else suspects.get(key)
             if self._must_wait(row, older):
                 self.blocked.append(row.seq)
+                if stands_alone:
+                    self._closed_keys.add(key)
                 if row.hold == Hold.BEHIND:
                     self._unheld_keys.add(key)
                 return True
@@ -130,7 +133,9 @@ class BatchBuilder:
         else:
             item = self._absorb(row, older) if older else [row.seq]
             batch.items.append(item)
-            if self._coalesce and key is not None:
+            if stands_alone:  # the key's later rows wait for it
+                self._closed_keys.add(key)
+            elif self._coalesce and key is not None:
                 self._item_of[key] = item
         batch.rows.append(row)
         self._open_bytes += row.size
@@ -182,4 +187,6 @@ def still_fits(items: list[Members], keys: Mapping[int, str], handler: AnyHandle
         return sum(map(len, items)) <= handler.size
     merged = ({keys.get(seq) for seq in item} for item in items if len(item) > 1)
     coalesced = all(handler.coalesce_by and len(own) == 1 and None not in own for own in merged)
-    return coalesced and len(items) <= handler.size
+    last_keys = [keys[item[-1]] for item in items if item[-1] in keys]
+    distinct = not handler.coalesce_by or len(set(last_keys)) == len(last_keys)
+    return coalesced and distinct and len(items) <= handler.size

@@ -55,9 +55,10 @@ class Handler(Generic[P, R]):
             raise ConfigError("Give options by keyword, as in @thresher.batch(size=500).")
         functools.update_wrapper(self, function, updated=())
         signature = Signature(function, names)
-        self.function = function
+        unnamed = isinstance(function, functools.partial) and not hasattr(function, "__name__")
+        if unnamed and not options.get("name"):
+            raise ConfigError("A partial has no name of its own for its queue. Give it name=.")
         self.takes_list = many
-        self.is_async = signature.is_async
         self.name = check_queue_name(options.get("name") or signature.name)
         self.size = _count(options.get("size", 100 if many else 1), "size", MAX_MEMBERS)
         self.max_wait = seconds(options.get("max_wait", 0.25 if many else 0), "max_wait")
@@ -74,8 +75,7 @@ class Handler(Generic[P, R]):
         self.give_up_after = seconds(options.get("give_up_after", timedelta(3)), "give_up_after")
         self.key_by = self.coalesce_by or self.order_by
         self.classes = self._read_classes(signature, options.get("message_type"))
-        self.needs = signature.needs()
-        self.connection = self._read_connection()
+        self._set_function(function, signature)
         self._check_options(names)
         self._codecs = {cls.__name__: codec_for(cls) for cls in self.classes}
         if len(self._codecs) < len(self.classes):
@@ -91,10 +91,8 @@ class Handler(Generic[P, R]):
 
     def with_function(self, function: Callable[..., Any]) -> "Handler[..., Any]":
         """A stand-in with the same options, for a test."""
-        stand_in, signature = copy.copy(self), Signature(function, {})
-        stand_in.function, stand_in.needs = function, signature.needs()
-        stand_in.is_async = signature.is_async
-        stand_in.connection = stand_in._read_connection()
+        stand_in = copy.copy(self)
+        stand_in._set_function(function, Signature(function, {}))
         return stand_in
 
     def kind_of(self, cls: type) -> str:
@@ -116,6 +114,14 @@ class Handler(Generic[P, R]):
         except Exception as error:
             name = kind.removeprefix("*")
             raise DecodeError(f"The body is not a valid {name}: {error_text(error)}") from error
+
+    def _set_function(self, function: Callable[..., Any], signature: Signature) -> None:
+        if signature.is_generator:
+            raise ConfigError(f"{self.name} is a generator, so it would not run. Remove its yield.")
+        self.function: Callable[P, R] = function
+        self.is_async, self.wraps_async = signature.is_async, signature.wraps_async
+        self.needs = signature.needs()
+        self.connection = self._read_connection()
 
     def _read_classes(self, signature: Signature, message_type: Any) -> tuple[type, ...]:
         if (self.batcher is None) != (message_type is None):

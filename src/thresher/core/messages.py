@@ -42,6 +42,7 @@ class Draft(Struct, gc=False, omit_defaults=True):
     delay: float | None = None
     expires_in: float | None = None
     sent_at: float | None = None  # set by a replay; otherwise the store's clock gives it
+    ordered: int | None = None  # 1 if its key is an `order_by` key
 
 
 class Row(Struct, gc=False):
@@ -61,6 +62,7 @@ class Row(Struct, gc=False):
     failing_since: float | None
     size: int
     body: bytes
+    ordered: int | None = None  # such a row is never coalesced, whatever its handler has become
     hold: int = 0
 
     def has_expired(self, now: float) -> bool:

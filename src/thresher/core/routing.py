@@ -131,6 +131,7 @@ def locate(draft: Draft, handler: AnyHandler, message: object, tenant: str | Non
     try:
         if handler.key_by:
             draft.key = encode_key(handler.key_by(message))
+            draft.ordered = 1 if handler.order_by else None
         if handler.group_by:
             draft.scope = encode_scope(tenant, encode_key(handler.group_by(message)))
         if handler.weigh and not handler.batcher:

@@ -1,14 +1,23 @@
 """Reads from a function's annotations what it takes."""
 
 import inspect
+import sys
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from thresher.core.context import BatchContext, Outcome
 from thresher.core.errors import ConfigError
+
+# From 3.14 an annotation is evaluated when it is read, and may name what only type checkers import.
+_LAZILY: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _LAZILY["annotation_format"] = Format.FORWARDREF
 
 _EMPTY = inspect.Parameter.empty
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -30,15 +39,19 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], names: Mapping[str, Any]) -> None:
         self.name: str = getattr(function, "__name__", type(function).__name__)
-        inner = inspect.unwrap(getattr(function, "func", function))
-        if not inspect.isroutine(inner):
-            inner = type(inner).__call__
-        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
-            raise ConfigError(f"{self.name} is a generator, so it would not run. Remove its yield.")
-        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inner)
+        outer = function.func if isinstance(function, partial) else function
+        outer, inner = (
+            _routine(outer),
+            _routine(inspect.unwrap(getattr(function, "func", function))),
+        )
+        self.is_generator = inspect.isgeneratorfunction(outer) or inspect.isasyncgenfunction(outer)
+        is_coroutine = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(outer)
+        # A plain def around an async def may return its coroutine, or run it on a loop of its own.
+        self.wraps_async = inspect.iscoroutinefunction(inner) and not is_coroutine
+        self.is_async = is_coroutine or self.wraps_async
         self._globals = getattr(inner, "__globals__", {})
         self._names = names
-        self._parameters = list(inspect.signature(function).parameters.values())
+        self._parameters = list(inspect.signature(function, **_LAZILY).parameters.values())
 
     def first(self) -> Any:
         """The annotation of the first parameter, or None."""
@@ -102,7 +115,7 @@ def check_takes(
     if not inspect.isfunction(function) and not inspect.ismethod(function):
         return
     signature = Signature(function, names)
-    if signature.is_async:
+    if signature.is_async and not signature.wraps_async:
         raise ConfigError(f"{option}={signature.name} must be a plain def, not async.")
     try:
         annotation = signature.first()
@@ -117,6 +130,10 @@ def check_takes(
                 f"{option}={signature.name} takes {' | '.join(c.__name__ for c in accepted)}, but "
                 f"the handler takes {cls.__name__}. Use a function that accepts {cls.__name__}."
             )
+
+
+def _routine(function: Any) -> Any:
+    return function if inspect.isroutine(function) else type(function).__call__
 
 
 def _need(annotation: Any) -> Need | None:

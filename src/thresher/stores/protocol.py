@@ -111,6 +111,9 @@ class Database(Protocol):
     def tag_connection(self, worker: str, lease: float) -> None:
         """Mark this thread's transactions as a worker's, so that they end with its lease."""
 
+    def end_expired_transactions(self) -> None:
+        """End those of workers whose lease has run out, if the database allows it."""
+
     def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:
         """Until `stop`, call `wake` soon after a publish. It may miss one, so poll as well."""
 

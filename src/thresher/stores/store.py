@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Draft
 from thresher.stores.protocol import Contended, Database
-from thresher.stores.queue import healths, keys, publish
+from thresher.stores.queue import healths, ids, keys, publish
 
 PURGE_CHUNK = 5_000
 DEADLOCK_TRIES = 5
@@ -52,7 +52,7 @@ class Store:
                 healths.purge(tx, queue)
         while True:
             with self.database.write() as tx:
-                if publish.purge_ids(tx, PURGE_CHUNK) < PURGE_CHUNK:
+                if ids.purge(tx, PURGE_CHUNK) < PURGE_CHUNK:
                     return
 
     def close(self) -> None:

@@ -67,7 +67,7 @@ class Call:
             await asyncio.to_thread(self._apply_hook)
 
     def cancel(self, task: asyncio.Future[Any]) -> None:
-        if self.running_since is not None:
+        if self.running_since is not None and not self._cancelled:  # or it could not clean up
             self._cancelled = True
             task.cancel()
 
@@ -128,15 +128,15 @@ class Call:
             batch = self._batch_context()
             invoke.call_sync(self._bind(connection, batch), context.middleware, batch, context.loop)
         elif (result := self._bind(connection)()) is not None:
-            invoke.resolve(result, context.loop)
+            invoke.check_ran(invoke.resolve(result, context.loop))
 
     async def _invoke_async(self, connection: Any) -> None:
         if middleware := self._context.middleware:
             batch = self._batch_context()
             function = partial(self._await, self._bind(connection, batch))
             await invoke.call_async(function, middleware, batch)
-        elif (result := self._bind(connection)()) is not None and invoke.is_awaitable(result):
-            await result
+        elif (result := await self._bind(connection)()) is not None:
+            invoke.check_ran(await invoke.fully(result))
 
     async def _invoke_within_timeout(self, connection: Any) -> None:
         task = asyncio.current_task()
@@ -150,8 +150,7 @@ class Call:
     async def _await(self, function: Callable[[], Any]) -> None:
         """Middleware is to see a timeout for what it is, and not as a cancellation."""
         try:
-            if invoke.is_awaitable(result := function()):
-                await result
+            invoke.check_ran(await invoke.fully(function()))
         except asyncio.CancelledError as error:
             if self._cancelled:
                 raise TimeoutError from error
@@ -162,7 +161,7 @@ class Call:
         handler = self.handler
         self.items = items = self._values
         first = list(items) if handler.takes_list else items[0]
-        if not handler.needs:
+        if not (handler.needs or handler.wraps_async):
             return partial(handler.function, first)
         given = dict.fromkeys(handler.needs, connection)
         for name, need in handler.needs.items():
@@ -171,7 +170,8 @@ class Call:
             elif need is Need.OUTCOME:
                 draft, tenant = self._context.router.draft, self._contents.tenant
                 given[name] = self._outcome = self._outcome or Outcome(Items(items), tenant, draft)
-        return partial(handler.function, first, **given)
+        bound = partial(handler.function, first, **given)
+        return partial(invoke.on_thread, bound) if handler.wraps_async else bound
 
     def _batch_context(self) -> BatchContext:
         handler, lease, contents = self.handler, self.lease, self._contents

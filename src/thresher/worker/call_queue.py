@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from thresher.core.handlers import AnyHandler
-from thresher.stores.queue.exchange import MAX_ROWS
+from thresher.stores.queue.room import MAX_ROWS
 from thresher.worker.call import Call
 
 WORK_AHEAD = 0.05  # seconds
@@ -32,7 +32,7 @@ class CallQueue:
         self.wake_runner: Callable[[], None] = lambda: None
         self.closed = False  # the worker is stopping
         self._ended: deque[Call] = deque()
-        self._halted = False
+        self._giving_back = False
         self._wake_dispatcher = wake_dispatcher
 
     def add(self, calls: Sequence[Call]) -> None:
@@ -47,27 +47,35 @@ class CallQueue:
                 call = self.waiting.popleft()
             except IndexError:
                 return None
-            if call.lease.start_by is None or not (self._halted or self.closed or call.is_stale()):
+            if call.lease.start_by is None or not (
+                self._giving_back or self.closed or call.is_stale()
+            ):
                 return call
             call.give_back()
             self.finish(call)
 
     def finish(self, call: Call) -> None:
+        is_trouble = _is_trouble(call)  # first, for the dispatcher may settle it at once
         self._ended.append(call)
-        if _is_trouble(call):
-            self._halted = True
+        if is_trouble:
+            self._giving_back = True
         # No sooner: beside busy threads, the exchange would wait for the GIL with the queue locked.
-        if self._halted or not self.waiting:
+        if self._giving_back or not self.waiting:
             self._wake_dispatcher()
+
+    def may_end_unannounced(self) -> bool:
+        """Whether a call may end, or has ended, without waking the dispatcher."""
+        return bool(self.waiting or self._ended)
 
     def collect(self) -> list[Call]:
         """The calls that have ended since the last time."""
         with suppress(IndexError):
             if self.closed or self.waiting[0].is_stale():
-                self._halted = True
-        if self._halted:
-            self.add(list(iter(self.take, None)))  # taking gives back those that were leased ahead
-            self._halted = False
+                self._giving_back = True
+        if self._giving_back:
+            with_a_slot = list(iter(self.take, None))  # the others are given back on the way
+            self.add(with_a_slot)
+            self._giving_back = False
         return [self._ended.popleft() for _ in range(len(self._ended))]
 
     def forget(self, calls: Sequence[Call]) -> None:

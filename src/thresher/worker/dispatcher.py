@@ -2,6 +2,13 @@
 
 Each `step` collects the calls that have ended, makes one exchange for each handler that needs one,
 and queues the new calls for their runners. It has no threads, so a test can step it by hand.
+
+A step is due when:
+
+- a call has ended and none waits for its slot, or a call has failed (`CallQueue` wakes us);
+- `COMMIT_INTERVAL` has passed while calls wait, to commit those that have ended meanwhile;
+- the last step has changed something, and a slot is still free;
+- a scope's next call falls due (`DueScopes` says when), or something was published.
 """
 
 import logging
@@ -18,9 +25,11 @@ from thresher.stores.protocol import Contended
 from thresher.stores.queue import scan
 from thresher.stores.queue.exchange import Exchange, exchange
 from thresher.stores.queue.room import Claim, Claimant, Room
+from thresher.stores.queue.settle import Settled
 from thresher.worker.call import Call
 from thresher.worker.call_queue import CallQueue
 from thresher.worker.context import WorkerContext
+from thresher.worker.crash_limits import CrashLimits
 from thresher.worker.due import FEW_SCOPES, DueScopes
 from thresher.worker.observer import Report
 
@@ -36,13 +45,14 @@ class _Lane:
     """All that the dispatcher keeps for one handler."""
 
     def __init__(self, calls: CallQueue, due: DueScopes, context: WorkerContext) -> None:
+        self.name = calls.handler.name
         self.calls = calls
         self.due = due
         self.policy = context.policy(calls.handler)
         self.ended: list[Call] = []
         # Calls whose follow-up may wait for another transaction, and when each is tried alone.
         self.contended: deque[tuple[float, Call]] = deque()
-        self.collected_at = self.exchanged_at = -math.inf
+        self.collected_at = self.served_at = -math.inf
         self.claim_seconds = 0.0  # what its claims last took, without a scan among them
 
     @property
@@ -73,10 +83,8 @@ class Dispatcher:
             _Lane(calls, DueScopes(context, calls.handler, self._due_at), context)
             for calls in self.queues.values()
         )
-        # After crashes, a call may need the process to run few others.
-        self._awaits_room: tuple[_Lane, int] | None = None
-        self._limits: dict[Call, int] = {}
-        self._was_limited = False
+        self._limits = CrashLimits()
+        self._held = 0  # calls that are leased and not settled, over all lanes
 
     @property
     def is_idle(self) -> bool:
@@ -92,17 +100,18 @@ class Dispatcher:
 
     def step(self, leasing: bool = True) -> list[Report]:
         """After a `StoreError` nothing is lost: the next step settles the same calls."""
-        self.next_at, reports = math.inf, []
-        self._was_limited = bool(self._limits or self._awaits_room)
+        self.next_at, reports, was_limited = math.inf, [], bool(self._limits)
         lanes = [lane for lane in self._lanes if self._collect(lane)]
         scanned = self._scan(lanes) if leasing else []
         for lane in lanes:
             reports += self._settle_contended(lane)
             reports += self._serve(lane, leasing, lane in scanned)
+        if was_limited and (reports or not self._limits):  # any lane may have room now
+            self._due_at(0)
         self._lanes.rotate(-1)
         return reports
 
-    def halt(self) -> None:
+    def close(self) -> None:
         """Start no call that was leased ahead. It may be called from any thread."""
         for calls in self.queues.values():
             calls.closed = True
@@ -112,22 +121,21 @@ class Dispatcher:
         for lane in self._lanes:
             ended, lane.ended = lane.ended + [call for _, call in lane.contended], []
             lane.contended.clear()
-            lane.calls.forget(ended)
+            self._forget(lane, ended)
             self.abandoned.update(call.lease.id for call in ended)
 
     def _collect(self, lane: _Lane) -> bool:
         """Says whether the lane should be served now."""
         lane.ended += lane.calls.collect()
-        if lane.free_slots >= 0:
+        commit_at = lane.served_at + COMMIT_INTERVAL
+        if lane.free_slots >= 0 or self._clock.monotonic() >= commit_at:
             return True
-        now = self._clock.monotonic()
-        is_due = now >= lane.exchanged_at + COMMIT_INTERVAL
-        self._due_at((now if is_due else lane.exchanged_at) + COMMIT_INTERVAL)
-        return is_due
+        self._due_at(commit_at)
+        return False
 
     def _scan(self, lanes: list[_Lane]) -> list[_Lane]:
         stale = [lane for lane in lanes if lane.due.is_stale() and self._scans_first(lane)]
-        names = [lane.calls.handler.name for lane in stale]
+        names = [lane.name for lane in stale]
         states = scan.queue_states(self._database, names) if stale else {}
         for lane, name in zip(stale, names, strict=True):
             lane.due.refresh(states[name])
@@ -140,44 +148,46 @@ class Dispatcher:
         return self._room(lane).slots > 0
 
     def _serve(self, lane: _Lane, leasing: bool, scanned: bool) -> list[Report]:
-        calls, ended, reports = lane.calls, lane.ended, []
+        calls, ended = lane.calls, lane.ended
+        lane.served_at = self._clock.monotonic()
         if ended and self._leases_ahead:
             calls.adapt(ended, lane.collected_at)
-            lane.collected_at = self._clock.monotonic()
-        if calls.handler.connection:
-            lane.ended = [call for call in ended if call.change is None]
-            done = [call for call in ended if call.change]
-            reports = self._settled(lane, done, [call.change for call in done])
-        room = self._room(lane) if leasing else Room(0)
-        leased = 0
+            lane.collected_at = lane.served_at
+        reports = self._note_settled_alone(lane) if calls.handler.connection else []
+        room, held = self._room(lane) if leasing else Room(0), len(calls.leased)
+        if room.slots:
+            self._limits.had_room()
         if lane.ended or (lane.due.has_any() and (room.slots or (ended and room.ahead))):
             try:
-                more, leased = self._exchange(lane, lane.ended, room)
+                reports += self._exchange(lane, lane.ended, room)
                 lane.ended = []
-                reports += more
             except Contended:
                 if not any(call.settlement.may_wait for call in lane.ended):
                     raise
                 lane.contended += [(0, call) for call in lane.ended if call.settlement.may_wait]
                 lane.ended = [call for call in lane.ended if not call.settlement.may_wait]
                 self._due_at(0)
-        if lane.free_slots < 0:
-            self._due_at(lane.exchanged_at + COMMIT_INTERVAL)
-        elif leasing and (ended or leased or not scanned) and self._is_worth_a_look(lane, ended):
-            self._due_at(0)
+        if lane.free_slots < 0 or calls.may_end_unannounced():
+            self._due_at(lane.served_at + COMMIT_INTERVAL)
+        may_have_more = ended or len(calls.leased) > held or not scanned
+        if leasing and may_have_more and self._room(lane).slots:
+            self._due_at(0 if lane.due.has_any() or lane.due.is_stale() else math.inf)
         return reports
 
-    def _is_worth_a_look(self, lane: _Lane, ended: list[Call]) -> bool:
-        if ended and self._was_limited:  # the room that they leave may be another lane's
-            return True
-        return bool(self._room(lane).slots) and (lane.due.has_any() or lane.due.is_stale())
+    def _note_settled_alone(self, lane: _Lane) -> list[Report]:
+        """Take the calls that were settled in their handler's own transaction out of `ended`."""
+        done = [call for call in lane.ended if call.change]
+        lane.ended = [call for call in lane.ended if not call.change]
+        if done and (change := done[-1].change):
+            lane.due.settled([call.settlement for call in done], Settled([], change.queue))
+        return self._settled(lane, done, [call.change for call in done])
 
     def _settle_contended(self, lane: _Lane) -> list[Report]:
         reports: list[Report] = []
         if lane.contended and lane.contended[0][0] <= self._clock.monotonic():
             call = lane.contended[0][1]
             try:
-                reports, _ = self._exchange(lane, [call], Room(0))
+                reports = self._exchange(lane, [call], Room(0))
             except Contended:
                 lane.contended.append((self._clock.monotonic() + CONTENDED_RETRY, call))
             lane.contended.popleft()
@@ -188,43 +198,38 @@ class Dispatcher:
     def _room(self, lane: _Lane) -> Room:
         """What the lane may lease, once its ended calls are settled."""
         handler, free = lane.calls.handler, lane.free_slots
-        running = sum([len(other.calls.leased) for other in self._lanes]) - len(lane.ended)
-        limits = [most for call, most in self._limits.items() if call not in lane.ended]
-        limits += [self._most_calls] if self._most_calls else []
-        if self._awaits_room:
-            limits.append(self._awaits_room[1] if self._awaits_room[0] is lane else 0)
-        if limits:
-            return Room(max(0, min(free, min(limits) - running)), 0, running)
+        running = self._held - len(lane.ended)
+        most = min(self._limits.most_calls(lane.name, lane.ended), self._most_calls or math.inf)
+        if most < math.inf:
+            return Room(max(0, min(free, int(most) - running)), 0, running)
         room = Room(max(0, free), max(0, lane.calls.ahead + min(0, free)), running)
         if room.ahead and handler.key_by and handler.size > 1:
             room.busy = {call.lease.scope for call in lane.calls.leased.difference(lane.ended)}
         return room
 
-    def _exchange(self, lane: _Lane, ended: list[Call], room: Room) -> tuple[list[Report], int]:
-        """Returns the reports, and how many calls it has leased."""
+    def _exchange(self, lane: _Lane, ended: list[Call], room: Room) -> list[Report]:
         context, settlements = self._context, [call.settlement for call in ended]
         who = Claimant(context.id, context.lease, context.random, lane.due.trusted)
         with exchange(self._database, lane.policy, who, settlements) as opened:
             leased_at = self._clock.monotonic()
             lane.due.settled(settlements, opened.settled)
             claims = self._claim(lane, opened, room)
-        lane.exchanged_at = self._clock.monotonic()
+        lane.served_at = self._clock.monotonic()
         reports = self._settled(lane, ended, opened.settled.changes)
         calls = [Call(context, lane.policy, lease, leased_at) for lease in _in_turn(claims)]
         for claim in claims:
             if claim.most_calls and claim.leases:
                 [call] = [call for call in calls if call.lease is claim.leases[0]]
-                self._limits[call] = claim.most_calls
+                self._limits.add(call, claim.most_calls)
             for observer in context.observers if claim.expired else ():
                 observer.expired(lane.calls.handler, claim.scope, claim.expired)
+        self._held += len(calls)
         lane.calls.add(calls)
-        return reports, len(calls)
+        return reports
 
     def _claim(self, lane: _Lane, opened: Exchange, room: Room) -> list[Claim]:
         """One round fills a healthy handler's room. Further ones are only for its free slots."""
         claims: list[Claim] = []
-        if room.slots and self._awaits_room:
-            self._awaits_room = None
         due, began = lane.due, self._clock.monotonic()
         scans = not room.is_used_up and due.has_any() and due.is_stale() and due.is_quick_to_scan()
         scanned = opened.scan(FEW_SCOPES) if scans else None
@@ -232,11 +237,11 @@ class Dispatcher:
             if room.is_used_up or not (scopes := due.next(room.slots + room.ahead)):
                 break
             started = self._clock.monotonic()
-            found = opened.claim(scopes, room, due.share(room.slots + room.ahead))
+            found = opened.claim(scopes, room, due.calls_each(room.slots + room.ahead))
             due.claimed(found, self._clock.monotonic() - started)
             claims += found
             if found[-1].most_calls and not found[-1].leases:
-                self._awaits_room = lane, found[-1].most_calls
+                self._limits.await_room(lane.name, found[-1].most_calls)
             if not room.slots or any(claim.again for claim in found):
                 break
         seconds = self._clock.monotonic() - began
@@ -257,15 +262,18 @@ class Dispatcher:
         ]
         if len(reports) < len(ended):
             _tell_lost(handler, [c for c, change in zip(ended, changes, strict=True) if not change])
-        lane.calls.forget(ended)
-        for call in ended if self._limits else ():
-            self._limits.pop(call, None)
+        self._forget(lane, ended)
         for observer in self._context.observers if reports else ():
             try:
                 observer.settled(reports)
             except Exception:
                 log.exception("%s: a settled call could not be reported.", handler.name)
         return reports
+
+    def _forget(self, lane: _Lane, ended: list[Call]) -> None:
+        lane.calls.forget(ended)
+        self._limits.remove(ended)
+        self._held -= len(ended)
 
     def _due_at(self, moment: float) -> None:
         self.next_at = min(self.next_at, moment)

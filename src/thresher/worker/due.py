@@ -26,7 +26,7 @@ TROUBLE_MEMORY = 60
 # Scopes that would wait longer than this for their handler's breaker are dropped, and found anew.
 LONGEST_HOLD = 0.25
 
-# Scopes in order, each with whether its next call is probably a new batch.
+# Scopes in order, each with whether it probably has just new batches to offer, at any pace.
 _Line = OrderedDict[str, bool]
 
 
@@ -81,7 +81,7 @@ class DueScopes:
         line = self._offered = self._next_line()
         return dict(islice(line.items(), 1 if self._favoured else most))
 
-    def share(self, calls: int) -> int:
+    def calls_each(self, calls: int) -> int:
         """How many of these calls each of those scopes may have."""
         return 1 if self._more or self._favoured else max(1, calls // len(self._offered))
 
@@ -230,7 +230,8 @@ class DueScopes:
             elif call.kind is Kind.FRESH and scope.name in self._resting:
                 self._due_at(self._resting[scope.name])
             else:
-                yield scope.name, call.kind is Kind.FRESH
+                flows = pacing.flows_freely(scope, state.health, self._policy, state.now)
+                yield scope.name, flows and call.kind is Kind.FRESH
 
     def _scopes(self, state: QueueState, started: float) -> Iterator[Scope]:
         """Every scope once. If there are many, those whose turn is next come first."""

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextvars import copy_context
 from functools import partial
+from inspect import isawaitable
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -30,8 +31,10 @@ def through_hook(
     waiting, results = list(reversed(rows)), SimpleQueue[tuple[DeadRow, BaseException | None]]()
 
     def call(letter: DeadLetter) -> Any:
-        if invoke.is_awaitable(result := hook(letter)):
-            return invoke.resolve(asyncio.wait_for(result, handler.timeout), context.loop)
+        if isawaitable(result := hook(letter)):
+            return invoke.resolve(
+                asyncio.wait_for(invoke.fully(result), handler.timeout), context.loop
+            )
         return result
 
     def work() -> None:

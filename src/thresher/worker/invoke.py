@@ -3,16 +3,19 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
-from inspect import isawaitable as is_awaitable
+from contextvars import copy_context
+from inspect import isawaitable
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from thresher.core.context import BatchContext
-from thresher.core.errors import ConfigError
+from thresher.core.errors import ConfigError, ThresherError
+from thresher.stores.queue.committer import on_own_thread
 from thresher.worker.context import Middleware
 
-__all__ = ["call_async", "call_sync", "is_awaitable", "resolve"]
-
 Loop = asyncio.AbstractEventLoop | None
+
+_LAZY = (GeneratorType, AsyncGeneratorType, map, filter)
 
 
 def call_sync(
@@ -29,7 +32,7 @@ def call_sync(
                     )
                 stack.enter_context(manager)
             stack.push(_noting(failures))
-            resolve(call(), loop)
+            check_ran(resolve(call(), loop))
         if failures:  # middleware that swallows an error must not make it a success
             raise failures[0]
     finally:
@@ -58,7 +61,7 @@ async def call_async(
 
 def resolve(result: Any, loop: Loop) -> Any:
     """The result itself, or if it is awaitable, what it gives once the loop has run it."""
-    if not is_awaitable(result):
+    if not isawaitable(result):
         return result
     assert loop is not None
     failures: list[BaseException] = []
@@ -68,12 +71,37 @@ def resolve(result: Any, loop: Loop) -> Any:
     return value
 
 
+async def fully(result: Any) -> Any:
+    """Await it, and what it returns: `return work(items)` has forgotten an `await`."""
+    while isawaitable(result):
+        result = await result
+    return result
+
+
+def check_ran(result: Any) -> None:
+    if isinstance(result, _LAZY):
+        raise ThresherError(
+            f"The handler returned a {type(result).__name__} object, so its work has not run. "
+            "Loop over it in the handler."
+        )
+
+
+async def on_thread(function: Callable[[], Any]) -> Any:
+    """A thread cannot be cancelled, so the call does not end before it does."""
+    running = on_own_thread(copy_context().run, function)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.wait([running])
+        raise
+
+
 def _noting(failures: list[BaseException]) -> Callable[..., None]:
     return lambda _, error, __: None if error is None else failures.append(error)
 
 
 async def _catch(awaitable: Awaitable[Any], failures: list[BaseException]) -> Any:
     try:
-        return await awaitable
+        return await fully(awaitable)
     except BaseException as error:  # SystemExit in a task would end the caller's loop
         failures.append(error)

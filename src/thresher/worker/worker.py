@@ -72,7 +72,7 @@ class Worker:
     def stop(self) -> None:
         """Lease no more. `run` returns when the running calls have been settled."""
         self._stopping.set()
-        self._dispatcher.halt()
+        self._dispatcher.close()
         self._wake.set()
 
     def calls(self) -> list[Call]:

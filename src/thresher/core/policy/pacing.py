@@ -53,11 +53,11 @@ def plan(scope: Scope, queue: Health, policy: Policy, now: float) -> NextCall | 
 def flows_freely(scope: Scope, queue: Health, policy: Policy, now: float) -> bool:
     """Whether any number of new batches may be leased, with no other kind of call between them."""
     health = scope.health
-    if throttle(queue, now) or breaker.is_open(queue, policy) or scope.resume_at is not None:
+    if throttle(queue, now) or breaker.is_open(queue, policy):
         return False
     paced = health.run.failures or throttle(health, now) or health.size_limit or health.canaries
-    suspect_is_due = scope.suspect_at is not None and scope.suspect_at <= now
-    return not (paced or suspect_is_due) and health.last_kind is Kind.FRESH
+    other_is_due = any(at is not None and at <= now for at in (scope.resume_at, scope.suspect_at))
+    return not (paced or other_is_due) and health.last_kind is Kind.FRESH
 
 
 def ripe_at(scope: Scope, policy: Policy, now: float) -> float:

@@ -43,14 +43,20 @@ FROM thresher_dead AS d WHERE number IN INTS(:numbers) ORDER BY number
 -- name: dead_of_keys
 SELECT number, {dead_size}, queue, scope, key, number <= :last AND MATCHES, redacted
 FROM thresher_dead AS d
-WHERE queue = :queue AND scope = :scope AND key IN TEXTS(:keys) AND key IS NOT NULL
-    AND superseded = 0
-ORDER BY number
+WHERE number IN SELECTED(
+    {letters_of_keys}
+)
+
+-- name: waiting_keys
+SELECT key FROM thresher_messages
+WHERE queue = :queue AND scope = :scope AND state = 'held' AND key IS NOT NULL
+UNION
+SELECT key FROM thresher_messages WHERE queue = :queue AND scope = :scope AND state = 'blocked'
 
 -- name: pending_keys
 SELECT key FROM thresher_messages
-WHERE queue = :queue AND scope = :scope AND state = 'ready' AND key IN TEXTS(:keys)
-UNION
-SELECT key FROM thresher_messages
-WHERE queue = :queue AND scope = :scope AND state = 'held' AND key IN TEXTS(:keys)
+WHERE queue = :queue AND scope = :scope AND state = 'ready' AND place >= :since
     AND key IS NOT NULL
+UNION
+SELECT k.value FROM EACH(:keys) AS k WHERE (SELECT 1 FROM thresher_messages
+    WHERE queue = :queue AND scope = :scope AND state = 'held' AND key = k.value LIMIT 1) IS NOT NULL

@@ -16,7 +16,7 @@ from thresher.core.intake import RAW
 from thresher.core.policy.state import WELL, Batch, Health
 from thresher.stores.admin.status import FOREVER
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue import batches, healths, leases, rows, states
+from thresher.stores.queue import batches, healths, ids, leases, rows, states
 from thresher.stores.store import Store
 
 
@@ -40,10 +40,7 @@ def move(store: Store, old: str, handler: AnyHandler, force: bool) -> Moved:
             _release(tx, queue, scopes)
         _move_batches(tx, old, new)
         _move_pause(tx, old, new)
-        # A settlement counts an id once, even if its batch has both queues' copies of the message.
-        if shared := [key for (key,) in tx.run("shared_tokens", old=old, new=new)]:
-            tx.run("clear_tokens", queue=old, dedupe_keys=shared)
-            states.remove(tx, [], shared)
+        ids.move(tx, old, new)
         moved = Moved(*tx.run("count_queue", queue=old)[0])
         tx.run("move_messages", old=old, new=new)
         tx.run("move_dead", old=old, new=new)

@@ -20,14 +20,6 @@ HAVING max(CASE WHEN queue = :queue AND state = 'held' THEN place END)
 -- name: release_keys
 UPDATE thresher_messages SET state = 'ready' {out_of_turn}, wake_at = NULL
 WHERE queue = :queue AND scope = :scope AND state = 'held' AND key IN TEXTS(:keys)
-    AND key IS NOT NULL
-
--- name: shared_tokens
-SELECT token FROM thresher_messages WHERE queue IN (:old, :new) AND token IS NOT NULL
-GROUP BY token HAVING count(*) > 1
-
--- name: clear_tokens
-UPDATE thresher_messages SET token = NULL WHERE queue = :queue AND token IN TEXTS(:dedupe_keys)
 
 -- name: count_queue
 SELECT (SELECT count(*) FROM thresher_messages WHERE queue = :queue),

@@ -1,8 +1,10 @@
 -- name: counts
 -- One statement, so that the counts come from one snapshot. Beside the states, `calling` are the
 -- rows in running calls, and `in_batches` all that leases, stored batches and retries hold.
-SELECT queue, state, count(*), min(CASE WHEN place > NOW() THEN NOW() ELSE place END)
-FROM thresher_messages GROUP BY queue, state
+-- A delayed row that is due counts as ready, though only a worker makes it so.
+SELECT queue, CASE WHEN state = 'scheduled' AND wake_at <= NOW() THEN 'ready' ELSE state END,
+    count(*), min(CASE WHEN place > NOW() THEN NOW() ELSE place END)
+FROM thresher_messages GROUP BY 1, 2
 UNION ALL
 SELECT queue, 'calling', sum(calling), NULL FROM thresher_leases WHERE fate IS NULL GROUP BY queue
 UNION ALL

@@ -12,9 +12,11 @@ import psycopg
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from thresher.clock import Clock
+from thresher.core.diagnosis import causes
 from thresher.core.errors import ConfigError, StoreError
 from thresher.core.signatures import Need
 from thresher.stores.postgres import schema
+from thresher.stores.postgres.connection import AsyncConnection, Connection, Silent
 from thresher.stores.postgres.handler_transaction import PostgresHandlerTransaction, finish
 from thresher.stores.postgres.heads import Heads
 from thresher.stores.postgres.pipeline import ExchangeTransaction, Pipeline
@@ -25,8 +27,6 @@ from thresher.stores.postgres.transaction import (
     set_locally,
 )
 from thresher.stores.protocol import Contended, Record
-
-Connection = psycopg.Connection[Any]
 
 POOL_SIZE = 8
 CONNECT_TIMEOUT = 5.0
@@ -39,6 +39,7 @@ SLOWEST_POLL = 0.2
 VACUUM_EVERY = 100_000
 # The queue's lock needs a newer snapshot for each statement, whatever the server's default.
 _ISOLATION = "ISOLATION LEVEL READ COMMITTED"
+_WRONG_SERVER = (Silent, psycopg.errors.ReadOnlySqlTransaction)
 # For reports, which scan and sort.
 _FREE_PLANNER = "; ".join(f"SET LOCAL {name} TO DEFAULT" for name in PLANNER)
 
@@ -58,6 +59,7 @@ class Postgres:
         self._handler_connections: dict[tuple[Need, Any], list[PostgresHandlerTransaction]] = {}
         self._cursors: dict[Connection, psycopg.Cursor[Any]] = {}
         self._heads: dict[str, Heads] = {}
+        self._distrust_before = 0.0  # connections that were opened earlier are not used again
         self._direct = False
         self._durable_by_default = False
         self._notified_at = 0.0
@@ -130,6 +132,8 @@ class Postgres:
         # Apart from the pool, so that slow handlers cannot starve the heartbeat.
         idle = self._handler_connections.setdefault((need, loop), [])
         handler_tx = self._take_idle(idle) or self._connect_handler(need, loop)
+        if isinstance(handler_tx.connection, AsyncConnection):
+            handler_tx.connection.patience = timeout + LOCK_TIMEOUT
         try:
             with handler_tx.opened(f"SET TRANSACTION {_ISOLATION}; {self._settings(timeout)}"):
                 yield handler_tx
@@ -146,6 +150,12 @@ class Postgres:
 
     def tag_connection(self, worker: str, lease: float) -> None:
         self._thread.worker = (worker, lease)
+
+    def end_expired_transactions(self) -> None:
+        # Without the right, the server's own timeout for an idle transaction ends them.
+        with self._autocommit() as tx, suppress(psycopg.errors.InsufficientPrivilege):
+            if pids := [pid for (pid,) in tx.run("expired_transactions")]:
+                tx.run("terminate", pids=pids)
 
     def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:
         # Behind PgBouncer, LISTEN would subscribe some other client's session.
@@ -192,6 +202,8 @@ class Postgres:
         return PostgresTransaction(execute, self.address.schema, self.clock)
 
     def explain(self, error: Exception) -> StoreError:
+        # Cleaning up after a silent connection may have raised something else.
+        error = next((cause for cause in causes(error) if isinstance(cause, Silent)), error)
         cause = " ".join(str(error).split())
         if isinstance(error, PoolTimeout):
             cause = f"no connection within {CONNECT_TIMEOUT:g} s. Check that the server is up"
@@ -239,7 +251,7 @@ class Postgres:
         try:
             pool = self._pool or self._open()
             connection = pool.getconn()
-            while _has_hung_up(connection):
+            while _has_hung_up(connection) or connection.opened_at < self._distrust_before:
                 connection.close()
                 pool.putconn(connection)
                 connection = pool.getconn()
@@ -252,6 +264,9 @@ class Postgres:
             finally:
                 pool.putconn(connection)
         except psycopg.Error as error:
+            # After a failover the other connections lead to the same silent or demoted server.
+            if any(isinstance(cause, _WRONG_SERVER) for cause in causes(error)):
+                self._distrust_before = time.monotonic()
             raise self.explain(error) from error
 
     def _open(self) -> ConnectionPool[Connection]:
@@ -279,6 +294,7 @@ class Postgres:
             self._durable_by_default = synchronous != "off"
         return ConnectionPool(
             kwargs={**self.address.options, "autocommit": True, "prepare_threshold": None},
+            connection_class=Connection,
             configure=self._configure,
             min_size=1,
             max_size=POOL_SIZE,
@@ -295,7 +311,7 @@ class Postgres:
             connection.execute("; ".join(f"SET {n} = {v}" for n, v in PLANNER.items()))
 
     def _connect(self) -> Connection:
-        return psycopg.connect(**self.address.options, autocommit=True, prepare_threshold=None)
+        return Connection.connect(**self.address.options, autocommit=True, prepare_threshold=None)
 
     def _take_idle(
         self, idle: list[PostgresHandlerTransaction]
@@ -307,7 +323,7 @@ class Postgres:
         return None
 
     def _connect_handler(self, need: Need, loop: Any) -> PostgresHandlerTransaction:
-        driver = psycopg.Connection if need is Need.PSYCOPG else psycopg.AsyncConnection
+        driver = Connection if need is Need.PSYCOPG else AsyncConnection
         threshold = 5 if self._direct else None
         try:
             opening = driver.connect(**self.address.options, prepare_threshold=threshold)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import psycopg
+from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
 from thresher.core.diagnosis import causes
@@ -35,7 +36,7 @@ class PostgresHandlerTransaction:
         self._loop = loop
         self._transaction = transaction
         self._execute = partial(execute, connection, loop)
-        self._settling = False
+        self._settling = self._aborted = False
 
     @contextmanager
     def opened(self, begin: str) -> Iterator[None]:
@@ -54,6 +55,7 @@ class PostgresHandlerTransaction:
             yield
             finish(connection.commit(), self._loop)
         except BaseException:
+            self._aborted = connection.pgconn.transaction_status == TransactionStatus.INERROR
             with suppress(psycopg.Error):
                 finish(connection.rollback(), self._loop)
             raise
@@ -63,7 +65,10 @@ class PostgresHandlerTransaction:
     def is_store_fault(self, error: BaseException) -> bool:
         # A deadlock or a timeout is the handler's only while the statements are its own.
         faults = psycopg.OperationalError if self._settling else psycopg.errors.DiskFull
-        return self.connection.broken or any(isinstance(e, faults) for e in causes(error))
+        is_ours = self._settling or self._aborted  # and not some other database's
+        return self.connection.broken or (
+            is_ours and any(isinstance(e, faults) for e in causes(error))
+        )
 
     def begin_settling(self) -> PostgresTransaction:
         try:

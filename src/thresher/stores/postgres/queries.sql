@@ -14,7 +14,7 @@ FROM ({server_time}) AS server
 
 -- name: copy
 COPY thresher_messages (queue, scope, state, id, kind, key, token, headers, place, wake_at, sent_at,
-    expires_at, weight, body)
+    expires_at, weight, body, ordered)
 FROM STDIN (FORMAT BINARY)
 
 -- name: insert
@@ -22,15 +22,15 @@ WITH clock AS MATERIALIZED (
     {clock}
 )
 INSERT INTO thresher_messages (queue, scope, state, place, wake_at, id, kind, key, weight, token,
-    sent_at, expires_at, headers, body)
+    sent_at, expires_at, headers, body, ordered)
 SELECT d.queue, d.scope, CASE WHEN d.delay IS NULL THEN 'ready' ELSE 'scheduled' END,
     (SELECT place FROM clock) + coalesce(d.delay, 0), (SELECT now FROM clock) + d.delay,
     d.id, d.kind, d.key, d.weight, d.dedupe_key, coalesce(d.sent_at, (SELECT now FROM clock)),
-    (SELECT now FROM clock) + d.expires_in, d.headers, decode(d.body, 'base64')
+    (SELECT now FROM clock) + d.expires_in, d.headers, decode(d.body, 'base64'), d.ordered
 FROM json_to_recordset(CAST(:drafts AS json)) AS d (
     queue text, scope text, id text, kind text, body text, key text, weight double precision,
     headers text, dedupe_key text, delay double precision, expires_in double precision,
-    sent_at double precision
+    sent_at double precision, ordered integer
 )
 
 -- name: insert_one
@@ -85,12 +85,21 @@ UPDATE thresher_messages SET state = 'ready' {out_of_turn} WHERE seq IN SELECTED
     ) AS m
 )
 
+-- name: letters_of_keys
+-- One look-up for each. With no statistics, a list for an index's later column is only a filter.
+SELECT letter.number FROM EACH(:keys) AS k, LATERAL (
+    SELECT number FROM thresher_dead
+    WHERE queue = :queue AND scope = :scope AND key = k.value AND superseded = 0 OFFSET 0) AS letter
+
 -- name: stop_waiting
 SELECT set_config('lock_timeout', '20', true)
 
--- name: end_transactions
+-- name: terminate
+SELECT pg_terminate_backend(CAST(value AS integer)) FROM EACH(:pids)
+
+-- name: expired_transactions
 -- A frozen or unreachable worker may hold a queue's lock, or the rows that its handler wrote.
-SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+SELECT pid FROM pg_stat_activity
 WHERE usename = current_user AND pid <> pg_backend_pid() AND application_name = ANY(ARRAY(
     SELECT 'thresher ' || id FROM thresher_workers WHERE expires_at < NOW()
     UNION

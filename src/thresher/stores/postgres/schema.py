@@ -50,6 +50,8 @@ def parse_url(url: str) -> Address:
     user, port = options.get("user"), options.get("port")
     place = f"{options.get('host', '')}{f':{port}' if port else ''}/{options.get('dbname', '')}"
     name = f"postgresql://{f'{user}@' if user else ''}{place}?schema={schema}"
+    if "," in str(options.get("host")):  # of several hosts, libpq would take the first that is up
+        options.setdefault("target_session_attrs", "read-write")
     return Address({**_DEFAULTS, **options}, schema, name)
 
 

@@ -125,14 +125,14 @@ class PostgresTransaction:
             return
         [(now, place)] = self.run("clock", keyed=True)
         with self._copy(self._statements["copy"]) as copy:
-            copy.set_types(["text"] * 8 + ["float8"] * 5 + ["bytea"])
+            copy.set_types(["text"] * 8 + ["float8"] * 5 + ["bytea", "int4"])
             for d in chain.from_iterable(chunks):
                 due = None if d.delay is None else now + d.delay
                 copy.write_row((
                     d.queue, d.scope, "scheduled" if d.delay else "ready", d.id, d.kind, d.key,
                     d.dedupe_key, d.headers, place + (d.delay or 0), due,
                     d.sent_at or now, None if d.expires_in is None else now + d.expires_in,
-                    d.weight, d.body,
+                    d.weight, d.body, d.ordered,
                 ))  # fmt: skip
 
     def lock(self, queue: str) -> None:

@@ -48,11 +48,17 @@ SELECT count(*) FROM (
     LIMIT :limit
 ) AS suspects
 
+-- name: of_keys
+id IN SELECTED(
+    SELECT (SELECT id FROM thresher_batches WHERE {is_suspect} AND key = k.value LIMIT 1)
+    FROM EACH(:keys) AS k
+)
+
 -- name: suspects_of_keys
-SELECT batch FROM thresher_batches WHERE {is_suspect} AND key IN TEXTS(:keys)
+SELECT batch FROM thresher_batches WHERE {of_keys}
 
 -- name: drop_suspects
-DELETE FROM thresher_batches WHERE {is_suspect} AND key IN TEXTS(:keys) RETURNING key, batch
+DELETE FROM thresher_batches WHERE {of_keys} RETURNING key, batch
 
 -- name: wake_suspects
 -- A woken suspect awaits nothing, and may share a call with others. A drain runs those due at 0.

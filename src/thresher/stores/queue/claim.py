@@ -15,8 +15,8 @@ from thresher.core.policy import pacing, probing, suspects
 from thresher.core.policy.health import batch_size
 from thresher.core.policy.state import Batch, Fate, Health, Kind, Lease, Policy, Scope
 from thresher.stores.protocol import ExchangeTransaction
-from thresher.stores.queue import batches, healths, keys, leases, rows, states
-from thresher.stores.queue.room import START_WITHIN, Claim, Claimant, Room
+from thresher.stores.queue import batches, healths, ids, keys, leases, rows, states
+from thresher.stores.queue.room import MAX_ROWS, START_WITHIN, Claim, Claimant, Room
 from thresher.stores.queue.states import MAX_CHORES
 
 PAGE = 1_000
@@ -49,6 +49,7 @@ class Claimer:
     def rows_to_read(self, calls: int, room: Room) -> int:
         """Enough for so many batches. One more row shows whether a coalesced batch closes."""
         handler = self._handler
+        calls = min(calls, max(1, MAX_ROWS // handler.size))
         if not handler.key_by:
             return calls * handler.size
         wanted = min(calls, max(1, room.slots) if handler.size > 1 else calls) * handler.size
@@ -74,7 +75,7 @@ class Claimer:
             self._result.needs_slot = True
         else:
             self._one_call(ready, limit)
-            self._result.more = bool(self._result.leases)
+            self._result.more, self._result.is_new = bool(self._result.leases), False
         return self._result
 
     def store(self) -> int:
@@ -135,6 +136,7 @@ class Claimer:
             result.more = result.is_new = True
             return
         if ready is None:
+            limit = self.rows_to_read(most, self._room)
             ready = rows.ready(tx, self._handler, [scope.name], limit, limit)()[scope.name]
         builder = BatchBuilder(self._handler, self._size, most, tx.now, self.until)
         self._add(builder, ready, limit)
@@ -180,8 +182,8 @@ class Claimer:
         self._discard(builder.expired)
 
     def _discard(self, expired: Sequence[Row | rows.Expired]) -> None:
-        dedupe_keys = [row.dedupe_key for row in expired if row.dedupe_key]
-        states.remove(self._tx, [row.seq for row in expired], dedupe_keys)
+        states.remove(self._tx, [row.seq for row in expired])
+        ids.forget(self._tx, self._queue, [row.dedupe_key for row in expired if row.dedupe_key])
         keys.unblock(self._tx, self._handler, self._scope.name, [row.key for row in expired])
         self._result.expired += len(expired)
 
@@ -219,11 +221,16 @@ class Claimer:
     def _lease_new(self, new: list[NewBatch], builder: BatchBuilder) -> None:
         if not new:
             return
-        handler, scope, now, ids = self._handler, self._scope, self._tx.now, self._ids
-        lease_id, kind, queue, slots = next(ids), self._kind, self.queue_health, self._room.slots
+        handler, scope, now, new_ids = self._handler, self._scope, self._tx.now, self._ids
+        lease_id, kind, queue, slots = (
+            next(new_ids),
+            self._kind,
+            self.queue_health,
+            self._room.slots,
+        )
         start_by, group = min(now + START_WITHIN, builder.expires_at), []
         for number, formed in enumerate(new):
-            members, batch = formed.rows, Batch(next(ids), formed.items, 0, len(formed.items))
+            members, batch = formed.rows, Batch(next(new_ids), formed.items, 0, len(formed.items))
             if formed.absorbed:
                 members, batch = self._replace_suspects(formed, batch)
             if kind is Kind.CANARY:

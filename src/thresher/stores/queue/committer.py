@@ -107,7 +107,7 @@ class Committer:
             waiting.entries, waiting.task = [], None
 
 
-def on_own_thread(function: Callable[..., None], *arguments: Any) -> asyncio.Future[None]:
+def on_own_thread(function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
     """For what may wait on another task's transaction. Such waits could fill a shared executor."""
     executor = ThreadPoolExecutor(1, "thresher-publish")
     future = asyncio.wrap_future(executor.submit(function, *arguments))

@@ -20,10 +20,8 @@ from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Database, ExchangeTransaction, Transaction
 from thresher.stores.queue import healths, keys, leases, publish, rows, scan
 from thresher.stores.queue.claim import Claimer
-from thresher.stores.queue.room import Claim, Claimant, Room
+from thresher.stores.queue.room import MAX_ROWS, Claim, Claimant, Room
 from thresher.stores.queue.settle import Settled, Settler
-
-MAX_ROWS = 5_000  # read in one round of claims, unless one batch needs more
 
 
 class LeaseLost(Exception):
@@ -87,7 +85,7 @@ class Exchange:
         """
         tx, claimer, handler = self._tx, self._claimer, self._handler
         self._prepare()
-        limit = claimer.rows_to_read(min(each, max(1, MAX_ROWS // handler.size)), room)
+        limit = claimer.rows_to_read(each, room)
         new = [name for name, is_new in scopes.items() if is_new]
         others = [name for name, is_new in scopes.items() if not is_new]
         about = (claimer.queue_health, tx.now, self._who.trusted)
@@ -99,8 +97,8 @@ class Exchange:
         for left, name in zip(range(len(scopes), 0, -1), scopes, strict=True):
             if room.is_used_up or (scopes[name] and name not in ready):
                 break
-            share = Room(-(-room.slots // left), room.ahead, room.running, room.busy)
-            claims.append(claimer.claim(found[name], ready.get(name), limit, each, share))
+            its_room = Room(-(-room.slots // left), room.ahead, room.running, room.busy)
+            claims.append(claimer.claim(found[name], ready.get(name), limit, each, its_room))
             room.take(claims[-1])
             if claims[-1].held:
                 break

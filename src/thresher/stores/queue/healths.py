@@ -38,7 +38,7 @@ def of_scopes(
         found = tx.send("all_scope_healths", queue=queue)
     else:
         found = tx.send("scope_healths", queue=queue, scopes=list(scopes))
-    return lambda: {scope: _decode(health) for scope, health in found()}
+    return lambda: {scope: _decode(health) for scope, health in found() if health}
 
 
 def save_queue(tx: Transaction, queue: str, old: Health, new: Health) -> None:

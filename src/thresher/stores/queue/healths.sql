@@ -5,7 +5,8 @@ SELECT health FROM thresher_queues WHERE queue = :queue
 SELECT scope, health FROM thresher_scopes WHERE queue = :queue
 
 -- name: scope_healths
-{all_scope_healths} AND scope IN TEXTS(:scopes)
+SELECT s.value, (SELECT health FROM thresher_scopes WHERE queue = :queue AND scope = s.value)
+FROM EACH(:scopes) AS s
 
 -- name: save_queue
 INSERT INTO thresher_queues (queue, health) VALUES (:queue, :health)

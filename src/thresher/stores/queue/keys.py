@@ -44,7 +44,7 @@ def wake(tx: Transaction, handler: AnyHandler) -> None:
 def suspect_key(handler: AnyHandler, batch: Batch, called: Sequence[Row]) -> str | None:
     """The key whose next value may replace this batch."""
     replaceable = batch.suspect and handler.coalesce_by and len(batch.items) == 1
-    return called[-1].key if replaceable else None
+    return called[-1].key if replaceable and not called[-1].ordered else None
 
 
 def replaceable_suspects(
@@ -121,4 +121,4 @@ def _superseded_keys(settlement: Settlement) -> set[str | None]:
     dead = [row.key for row in called if row.seq in verdict.dead]
     newest = dict(zip(dead, settlement.letters, strict=True))
     redacted = {key for key, letter in newest.items() if letter.redacted}
-    return redacted | {row.key for row in called if row.seq in handled}
+    return redacted | {row.key for row in called if row.seq in handled and not row.ordered}

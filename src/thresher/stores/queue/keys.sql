@@ -42,6 +42,6 @@ SELECT s.value,
 FROM EACH(:scopes) AS s
 
 -- name: supersede
-UPDATE thresher_dead SET superseded = 1
-WHERE queue = :queue AND scope = :scope AND key IN TEXTS(:keys) AND key IS NOT NULL
-    AND superseded = 0
+UPDATE thresher_dead SET superseded = 1 WHERE number IN SELECTED(
+    {letters_of_keys}
+)

@@ -1,13 +1,13 @@
 """Storing drafts, less the repeats of an id."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, groupby
 from operator import attrgetter
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 
@@ -15,6 +15,7 @@ from thresher.core.errors import StoreError
 from thresher.core.messages import Draft
 from thresher.core.routing import CHUNK_BYTES
 from thresher.stores.protocol import Transaction
+from thresher.stores.queue import ids
 
 SPOOL_IN_MEMORY = 16 * 2**20
 
@@ -56,40 +57,23 @@ def begin_insert(
         return lambda: _insert_in_parts(tx, drafts)
     if nowait:
         tx.send("stop_waiting")
-    first: dict[tuple[str | None, str], Draft] = {}
+    by_queue = defaultdict(set)
     for draft in drafts:
         if draft.dedupe_key:
-            first.setdefault((draft.dedupe_key, draft.queue), draft)
-    # An id is pending until every handler's copy has been settled.
-    by_copies = defaultdict(list)
-    for dedupe_key, copies in Counter(dedupe_key for dedupe_key, _ in first).items():
-        by_copies[copies].append(dedupe_key)
-    sent = [remember_ids(tx, listed, copies) for copies, listed in by_copies.items()]
+            by_queue[draft.queue].add(draft.dedupe_key)
+    remembered = ids.remember(tx, by_queue)
 
     def store() -> None:
-        new = set[str]().union(*(remembered() for remembered in sent))
-        kept = [
-            d
-            for d in drafts
-            if not d.dedupe_key or (d.dedupe_key in new and first[d.dedupe_key, d.queue] is d)
-        ]
+        new, kept = remembered(), []
+        for draft in drafts:
+            if not draft.dedupe_key:
+                kept.append(draft)
+            elif draft.dedupe_key in new[draft.queue]:
+                new[draft.queue].remove(draft.dedupe_key)  # a later one here is a repeat too
+                kept.append(draft)
         _insert_in_parts(tx, kept)
 
     return store
-
-
-def remember_ids(
-    tx: Transaction, dedupe_keys: Iterable[Any], copies: int
-) -> Callable[[], set[str]]:
-    """Note these as pending. Gives those that were not known already."""
-    listed = sorted(dedupe_keys)  # publishers that lock in the same order seldom deadlock
-    tx.send("forget_ids", dedupe_keys=listed)
-    new = tx.send("remember_ids", dedupe_keys=listed, copies=copies)
-    return lambda: {dedupe_key for (dedupe_key,) in new()}
-
-
-def purge_ids(tx: Transaction, limit: int) -> int:
-    return len(tx.run("purge_ids", limit=limit))
 
 
 def _insert_in_parts(tx: Transaction, drafts: Sequence[Draft]) -> None:

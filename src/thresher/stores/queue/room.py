@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from thresher.core.policy.state import Lease
 
+MAX_ROWS = 5_000  # read in one round of claims, unless one batch needs more
 START_WITHIN = 1.0  # or else a call that was leased ahead goes back
 MAX_BYTES_AHEAD = 16 * 2**20
 
@@ -28,7 +29,7 @@ class Claim(Struct):
     bytes: int = 0
     expired: int = 0
     more: bool = False  # it may have another call at once
-    is_new: bool = False  # that would probably be a new batch
+    is_new: bool = False  # that would probably be a new batch, with no pace to keep
     again: bool = False  # there was work to do first
     needs_slot: bool = False  # its next call may not be leased ahead
     most_calls: int | None = None  # its next call, or its lease, allows the process no more

@@ -10,13 +10,15 @@ WHERE queue = :queue AND scope = :scope AND state = 'ready' AND seq NOT IN SET_O
 )
 
 -- name: ready_rows
-SELECT {row_columns} {free_rows} {past_the_removed} ORDER BY place, seq LIMIT :limit
+SELECT {row_columns} {free_rows} {past_the_removed}
+ORDER BY place, seq LIMIT :limit
 
 -- name: ready_keyed_rows
-SELECT {row_columns}, {hold_column} {free_rows} {past_the_removed} ORDER BY place, seq LIMIT :limit
+SELECT {row_columns}, ordered, {hold_column} {free_rows} {past_the_removed}
+ORDER BY place, seq LIMIT :limit
 
 -- name: ready_rows_of_key
-SELECT {row_columns}, {hold_column} {free_rows} AND key = :key ORDER BY place, seq LIMIT :limit
+SELECT {row_columns}, ordered, {hold_column} {free_rows} AND key = :key ORDER BY place, seq LIMIT :limit
 
 -- name: ready_row_from_newest
 SELECT {row_columns} {free_rows} ORDER BY place DESC, seq DESC LIMIT 1 OFFSET :skip
@@ -25,7 +27,7 @@ SELECT {row_columns} {free_rows} ORDER BY place DESC, seq DESC LIMIT 1 OFFSET :s
 SELECT count(*) FROM (SELECT 1 {free_rows} ORDER BY place LIMIT :limit) AS ready
 
 -- name: rows
-SELECT {row_columns} FROM thresher_messages WHERE seq IN INTS(:seqs)
+SELECT {row_columns}, ordered FROM thresher_messages WHERE seq IN INTS(:seqs)
 
 -- name: bodies
 SELECT seq, body FROM thresher_messages WHERE seq IN INTS(:seqs)

@@ -12,7 +12,7 @@ from thresher.core.policy import health
 from thresher.core.policy.state import WELL, Health, Kind
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue import batches, healths, keys, leases, letters, states
+from thresher.stores.queue import batches, healths, ids, keys, leases, letters, states
 
 
 class Settled(Struct):
@@ -94,8 +94,14 @@ class Settler:
 
     def _remove(self, settled: list[Settlement]) -> None:
         ended = list(chain.from_iterable([s.ended_rows() for s in settled]))
-        dedupe_keys = [row.dedupe_key for row in ended if row.dedupe_key]
-        states.remove(self._tx, [row.seq for row in ended], dedupe_keys)
+        states.remove(self._tx, [row.seq for row in ended])
+        if with_ids := [row for row in ended if row.dedupe_key]:
+            handled = set(chain.from_iterable([s.verdict.handled for s in settled]))
+            dedupe_keys: dict[bool, list[str]] = {True: [], False: []}
+            for row in with_ids:
+                dedupe_keys[row.seq in handled].append(row.dedupe_key or "")
+            ids.settle(self._tx, self._handler.name, dedupe_keys[True])
+            ids.forget(self._tx, self._handler.name, dedupe_keys[False])
 
     def _keep(self, troubled: list[tuple[Settlement, HealthChange]], result: Settled) -> None:
         """Store what is left of the calls' batches."""

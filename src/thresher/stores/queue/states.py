@@ -82,9 +82,6 @@ def unblock(tx: Transaction, queue: str, scope: str, keys: Iterable[str], total:
     tx.send("unblock", queue=queue, scope=scope, keys=list(keys), total=total)
 
 
-def remove(tx: Transaction, seqs: list[int], dedupe_keys: list[str]) -> None:
-    """Delete rows, and start the hour for which their ids are still ignored."""
+def remove(tx: Transaction, seqs: list[int]) -> None:
     if seqs:
         tx.send("remove", seqs=seqs)
-    if dedupe_keys:
-        tx.send("settle_ids", dedupe_keys=dedupe_keys)

@@ -11,7 +11,7 @@ from thresher.core.intake import Taken
 from thresher.core.messages import DeadRow
 from thresher.core.times import to_datetime
 from thresher.stores.protocol import Database, Transaction
-from thresher.stores.queue import publish, states
+from thresher.stores.queue import ids, publish
 from thresher.stores.queue.letters import add as add_letters
 from thresher.stores.sources import receipts
 
@@ -50,10 +50,13 @@ def store_records(
 
 
 def _drop_repeats(tx: Transaction, letters: Sequence[tuple[str | None, DeadRow]]) -> list[DeadRow]:
-    unseen = set()
-    if dedupe_keys := {dedupe_key for dedupe_key, _ in letters if dedupe_key}:
-        unseen = publish.remember_ids(tx, dedupe_keys, copies=1)()
-        states.remove(tx, [], list(unseen))  # a letter is settled from the start
+    by_queue, unseen = defaultdict(set), set[str]()
+    for dedupe_key, letter in letters:
+        if dedupe_key:
+            by_queue[letter.queue].add(dedupe_key)
+    for queue, fresh in ids.remember(tx, by_queue)().items():
+        ids.settle(tx, queue, list(fresh))  # a letter is settled from the start
+        unseen |= fresh
     new = []
     for dedupe_key, letter in letters:
         if dedupe_key is None or dedupe_key in unseen:

@@ -1,5 +1,6 @@
 """One write connection and one read connection to a SQLite file, shared by all threads."""
 
+import logging
 import os
 import sqlite3
 import threading
@@ -18,6 +19,8 @@ from thresher.stores import sql
 from thresher.stores.sqlite.file import LOCK_TIMEOUT, File, connect
 from thresher.stores.sqlite.handler_transaction import Connection, SQLiteHandlerTransaction
 from thresher.stores.sqlite.transaction import SQLiteTransaction
+
+log = logging.getLogger("thresher")
 
 WATCH_INTERVAL = 0.03
 
@@ -46,6 +49,7 @@ class SQLite:
         self._file: File | None = None
         self._writer: Connection | None = None
         self._reader: Connection | None = None
+        self._read_file: File | None = None  # what `_file` was when the reader was opened
         self._writing = threading.RLock()
         self._reading = threading.RLock() if path else self._writing
         self._on_commit: list[Callable[[], None]] = []
@@ -122,6 +126,9 @@ class SQLite:
     def tag_connection(self, worker: str, lease: float) -> None:
         """SQLite's lock ends with its process."""
 
+    def end_expired_transactions(self) -> None:
+        """A process that holds SQLite's lock can only be killed, and that is for its supervisor."""
+
     def watch(self, wake: Callable[[], None], stop: threading.Event) -> None:
         self._on_commit.append(wake)
         seen = None
@@ -174,8 +181,7 @@ class SQLite:
             raise TimeoutError
         try:
             if self.path:
-                self._file = self._file or File(self.path)
-                self._file.lock()
+                self._lock_file(self.path)
             writer = self._writer = self._writer or self._open_writer()
             writer.execute("BEGIN IMMEDIATE")
             if self._file:
@@ -184,6 +190,20 @@ class SQLite:
             self._end(self._writer)
             raise
         return writer
+
+    def _lock_file(self, path: Path) -> None:
+        """Take our turn to write, to the file that has this name now."""
+        self._file = self._file or File(path)
+        self._file.lock()
+        if self._file.is_replaced():
+            log.warning("%s was deleted or replaced. Opening what is there now.", self.name)
+            with suppress(sqlite3.Error):  # if it was only moved away, it keeps what was committed
+                self.writer.execute("PRAGMA wal_checkpoint(FULL)")
+            self._file.remove_leftovers()
+            self.writer.close()
+            self._file.close()  # the lock file may be a new one too
+            self._writer = self._file = None
+            self._lock_file(path)
 
     def _commit(self, writer: Connection) -> None:
         writer.commit()
@@ -217,17 +237,22 @@ class SQLite:
         except BaseException:
             writer.close()
             raise
+        if self._file:
+            tx.version()  # a read makes SQLite open the log
+            self._file.note_files()
         return writer
 
     def _open_reader(self) -> Connection:
-        if self._reader:
-            return self._reader
-        if not self._writer:
+        file = self._file
+        if self._writer is None or (file and file.is_replaced()):
             self._end(self._begin())  # opens it, and creates the schema
-        assert self._writer
+        if self._reader and self._read_file is self._file:
+            return self._reader
         if not self.path:
-            return self._writer
-        self._reader = connect(self.path)
+            return self.writer
+        if self._reader:
+            self._reader.close()
+        self._reader, self._read_file = connect(self.path), self._file
         return self._reader
 
 

@@ -24,6 +24,18 @@ WAL_PAGES = 4_000
 WAL_BYTES = WAL_PAGES * 4096
 
 
+_Identity = tuple[int, int] | None
+
+
+def identity(path: Path) -> _Identity:
+    """Which file has this name. While it is open, no other can get its number."""
+    try:
+        found = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return found.st_dev, found.st_ino
+
+
 def connect(path: Path | None) -> Connection:
     connection = sqlite3.connect(
         path or ":memory:",
@@ -40,6 +52,8 @@ def connect(path: Path | None) -> Connection:
 
 class File:
     def __init__(self, path: Path) -> None:
+        self._path = path
+        self._opened: dict[Path, _Identity] = {}
         self._wal = Path(f"{path}-wal")
         # Not the database itself: closing any other descriptor of it would drop SQLite's locks.
         self._lock = os.open(f"{path}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
@@ -72,6 +86,21 @@ class File:
         writer.execute("PRAGMA secure_delete = FAST")
         writer.execute("PRAGMA cache_size = -16000")
         writer.execute(f"PRAGMA journal_size_limit = {4 * WAL_BYTES}")
+
+    def note_files(self) -> None:
+        """Call it once a connection has the database open."""
+        paths = (self._path, self._wal, Path(f"{self._path}-shm"))
+        self._opened = {path: identity(path) for path in paths}
+
+    def is_replaced(self) -> bool:
+        """Whether the database has been deleted, or another has been moved over it."""
+        return bool(self._opened) and identity(self._path) != self._opened[self._path]
+
+    def remove_leftovers(self) -> None:
+        """SQLite would apply the old database's log to the new one, and so corrupt it."""
+        for path, opened in self._opened.items():
+            if opened and identity(path) == opened:
+                path.unlink(missing_ok=True)
 
     def before_write(self, writer: Connection) -> None:
         [(version,)] = writer.execute("PRAGMA schema_version")

@@ -7,7 +7,7 @@ from thresher.core.diagnosis import causes
 from thresher.core.errors import ThresherError
 from thresher.stores.sqlite.transaction import SQLiteTransaction
 
-_STORE_FAULTS = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT}
+_DISK_FAULTS = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR}
 _CANNOT_COMMIT = (
     "A handler cannot commit, roll back or close the connection that it was given: its writes "
     "commit with the batch. Remove the call (`with connection:` and executescript commit too)."
@@ -27,7 +27,7 @@ class SQLiteHandlerTransaction:
     def __init__(self, connection: Connection, clock: Clock) -> None:
         self.connection = connection
         self._clock = clock
-        self._settling = False
+        self._settling = self._rolled_back = False
         connection.lent = True
         # If a conflict clause rolls back, the next write must not commit by itself. The authorizer
         # does not see a cached statement, but with this sqlite3 sends BEGIN first, which it denies.
@@ -38,8 +38,11 @@ class SQLiteHandlerTransaction:
         codes = {getattr(cause, "sqlite_errorcode", 0) & 0xFF for cause in causes(error)}
         if sqlite3.SQLITE_AUTH in codes:
             error.add_note(_CANNOT_COMMIT)
-        # The loan has the write lock. Before its commit, only another connection can be busy.
-        return bool(codes & _STORE_FAULTS) or (self._settling and sqlite3.SQLITE_BUSY in codes)
+        # Until the settlement, an error may be some other file's. If this one's disk has failed or
+        # is full, SQLite has rolled the transaction back.
+        if self._settling:
+            return bool(codes & {*_DISK_FAULTS, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_BUSY})
+        return self._rolled_back and bool(codes & _DISK_FAULTS)
 
     def begin_settling(self) -> SQLiteTransaction:
         if not self.connection.in_transaction:
@@ -50,7 +53,7 @@ class SQLiteHandlerTransaction:
 
     def end(self) -> None:
         connection = self.connection
-        connection.lent = False
+        connection.lent, self._rolled_back = False, not connection.in_transaction
         connection.set_authorizer(None)
         connection.row_factory, connection.text_factory = None, str
 

@@ -25,10 +25,10 @@ FROM json_each(:starts)
 -- name: insert
 -- `SQLiteTransaction.insert` adds the rows to select from.
 INSERT INTO thresher_messages (seq, queue, scope, state, place, wake_at, id, kind, key, weight,
-    token, sent_at, expires_at, headers, body)
+    token, sent_at, expires_at, headers, body, ordered)
 SELECT :seq, :queue, :scope, iif(:delay IS NULL, 'ready', 'scheduled'),
     :place + coalesce(:delay, 0), NOW() + :delay, :id, :kind, :key, :weight, :dedupe_key,
-    coalesce(:sent_at, NOW()), NOW() + :expires_in, :headers, :body
+    coalesce(:sent_at, NOW()), NOW() + :expires_in, :headers, :body, :ordered
 
 -- name: out_of_turn
 -- A deleted row leaves the index at once. So claims read from its start, and need neither of these.
@@ -48,10 +48,10 @@ UPDATE thresher_messages SET state = 'ready' {out_of_turn} WHERE seq IN (
     )
 )
 
+-- name: letters_of_keys
+SELECT number FROM thresher_dead
+WHERE queue = :queue AND scope = :scope AND key IN TEXTS(:keys) AND superseded = 0
+
 -- name: stop_waiting
 -- There is one writer, so nothing can hold an id.
-SELECT 1 WHERE false
-
--- name: end_transactions
--- A process that holds SQLite's lock can only be killed, and that is its supervisor's job.
 SELECT 1 WHERE false

@@ -1,7 +1,6 @@
--- Suspects get timers of their own, leases a table, and dead letters can share an error's text. A
--- worker of format 1 cannot lease from the changed tables, so it raises.
+-- A worker of format 1 cannot lease from these tables, so it raises. So does a publish with an id.
 
-LOCK thresher_batches;
+LOCK thresher_batches, thresher_ids, thresher_messages;
 
 CREATE TABLE thresher_leases (
     id text COLLATE "C" PRIMARY KEY,
@@ -80,6 +79,21 @@ CREATE TABLE thresher_errors (
 );
 
 ALTER TABLE thresher_dead ADD error_id text COLLATE "C";
+
+-- Each handler remembers its own ids. Format 1 did not record which handlers had settled an id, so
+-- for its last hour such an id stands under the queue '', for all of them.
+UPDATE thresher_ids SET expires_at = date_part('epoch', now()) + 3600 WHERE expires_at IS NULL;
+ALTER TABLE thresher_ids DROP pending, DROP CONSTRAINT ids_pkey,
+    ADD queue text COLLATE "C" NOT NULL DEFAULT '', ADD PRIMARY KEY (token, queue);
+CREATE INDEX ids_of_format_1 ON thresher_ids (token) WHERE queue = '';
+INSERT INTO thresher_ids (queue, token)
+SELECT DISTINCT queue, token FROM thresher_messages WHERE token IS NOT NULL;
+
+ALTER TABLE thresher_messages ADD ordered integer;
+
+-- A table with no primary key needs this to be changed while a publication covers it.
+ALTER TABLE thresher_receipts REPLICA IDENTITY FULL;
+ALTER TABLE thresher_meta REPLICA IDENTITY FULL;
 
 -- Whoever could use the old tables can use the new.
 DO $$

@@ -1,5 +1,4 @@
--- Suspects get timers of their own, leases a table, and dead letters can share an error's text. A
--- worker of format 1 cannot lease from the new tables, so it raises.
+-- A worker of format 1 cannot lease from the new tables, so it raises. So does a publish with an id.
 
 -- The table is copied, because renaming or dropping a column fails in a file with any broken view.
 CREATE TABLE thresher_old_batches AS SELECT * FROM thresher_batches;
@@ -84,5 +83,28 @@ CREATE TABLE thresher_errors (
 );
 
 ALTER TABLE thresher_dead ADD error_id TEXT;
+
+-- Each handler remembers its own ids. Format 1 did not record which handlers had settled an id, so
+-- for its last hour such an id stands under the queue '', for all of them.
+CREATE TABLE thresher_old_ids AS SELECT * FROM thresher_ids;
+DROP TABLE thresher_ids;
+
+CREATE TABLE thresher_ids (
+    queue TEXT NOT NULL,
+    token TEXT NOT NULL,
+    expires_at REAL,
+    PRIMARY KEY (token, queue)
+) WITHOUT ROWID;
+
+INSERT INTO thresher_ids
+SELECT '', token, coalesce(expires_at, strftime('%s') + 3600) FROM thresher_old_ids
+UNION ALL
+SELECT DISTINCT queue, token, NULL FROM thresher_messages WHERE token IS NOT NULL;
+DROP TABLE thresher_old_ids;
+
+CREATE INDEX thresher_ids_expiry ON thresher_ids (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX thresher_ids_of_format_1 ON thresher_ids (token) WHERE queue = '';
+
+ALTER TABLE thresher_messages ADD ordered INTEGER;
 
 UPDATE thresher_meta SET version = 2;
