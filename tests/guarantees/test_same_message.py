@@ -13,6 +13,7 @@ import pydantic
 import pytest
 
 import thresher
+from tests.support.classes import Classes, collector, view
 from tests.support.messages import Job, Spy, jobs
 from thresher import MessageError
 
@@ -72,14 +73,6 @@ RICH = Rich(
 )  # fmt: skip
 
 
-def collector(cls, seen):
-    def work(items):
-        seen.extend(items)
-
-    work.__annotations__["items"] = list[cls]
-    return thresher.batch(work)
-
-
 def nested(depth):
     value = []
     for _ in range(depth - 1):
@@ -105,7 +98,7 @@ def test_same_message_for_every_kind_of_class(make_app):
         (Loose(value=NOW), "is a datetime"),
         (Loose(value={1: 2}), "Loose.value"),
         (Loose(value=object()), "no form for a"),
-        (Loose(value="\ud800"), "cannot be stored"),
+        (Loose(value="\ud800"), "Loose.value holds a lone surrogate"),
         (Loose(count="7"), "count"),
         (Loose(count=None), "count"),
         (Loose(nested(129)), "128 levels"),
@@ -141,6 +134,18 @@ def test_same_message_for_random_values(open_app):
     app.drain()
     assert 100 < len(sent) < 500
     assert repr(seen) == repr(sent)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_same_message_for_random_classes_of_every_kind(open_app, seed):
+    classes = Classes(Random(seed))
+    for _ in range(15):
+        cls, make = classes.record(depth=3)
+        seen, sent = [], [make() for _ in range(5)]
+        app = open_app("memory://", collector(cls, seen))
+        app.publish_many(sent)
+        app.drain()
+        assert view(seen) == view(sent)
 
 
 def test_same_message_identity_through_retries_probes_and_replay(make_app, clock):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from thresher.core.codec import MAX_DEPTH, MAX_HEADERS, codec_for, decode_headers, encode_headers
+from thresher.core.codec import MAX_HEADERS, codec_for, decode_headers, encode_headers
 from thresher.core.errors import ConfigError, DecodeError, MessageError, printable, storable
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import encode_scope
@@ -47,6 +47,7 @@ class Intake:
         """This loop runs once for each record, so a plain one passes through few calls."""
         taken = Taken([], [])
         source, routes, add = self.source, self._routes, taken.drafts.append
+        only = routes[source.classes[0]] if source.plain else None
         fresh = secrets.token_hex(12)
         for number, record in enumerate(records):
             body, message_id, dedupe_key = record.body, record.id, None
@@ -63,12 +64,14 @@ class Intake:
                         tenant = _tenant(record.headers, source.tenant_header)
                         scope = tenant_scope(tenant)
                     headers = encode_headers(_as_text(record.headers))
-                message = source.message(record)
-                codec, targets = routes.get(type(message)) or self._refuse(message)
-                if not source.plain or record.fault:
+                if only and not record.fault:
+                    codec, targets = only
+                    message = codec.read(body)
+                    body = codec.keep(body, message)
+                else:
+                    message = source.message(record)
+                    codec, targets = routes.get(type(message)) or self._refuse(message)
                     body = codec.encode(message)
-                elif len(body) > 2 * MAX_DEPTH:
-                    codec.check_limits(body)
             except (Exception, SystemExit) as error:
                 for name in self.handlers:
                     draft = Draft(name, scope, message_id, "", body, dedupe_key=dedupe_key)

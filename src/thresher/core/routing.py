@@ -12,7 +12,7 @@ from thresher.core.errors import ConfigError, MessageError
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import encode_key, encode_scope
 from thresher.core.messages import Draft
-from thresher.core.times import Duration, seconds
+from thresher.core.times import Duration, seconds, shown
 
 T = TypeVar("T")
 PerMessage: TypeAlias = T | Callable[[Any], T | None] | None
@@ -141,8 +141,12 @@ def locate(draft: Draft, handler: AnyHandler, message: object, tenant: str | Non
 
 
 def check_weight(weight: float) -> float:
-    if not math.isfinite(weight) or weight < 0:
-        raise MessageError(f"weigh returned {weight!r}. Return a finite number, 0 or more.")
+    try:
+        valid = math.isfinite(weight) and weight >= 0
+    except (TypeError, ValueError, OverflowError):
+        valid = False
+    if not valid:
+        raise MessageError(f"weigh returned {shown(weight)}. Return a finite number, 0 or more.")
     return float(weight)
 
 
