@@ -102,15 +102,18 @@ class Runtime:
 
     def publish_chunks(
         self, chunks: Iterator[list[Draft]], connection: Any = None, listed: bool = False
-    ) -> None:
+    ) -> int:
+        """Gives the number of drafts that were repeats. With a `connection`, none is counted."""
+        repeats: list[int] = []
         store = self.store
         # A list cannot stall, so a server may store one part of it while the next is encoded.
         overlap = listed and connection is None and not store.database.one_writer
         with spooled(chunks, needed=not overlap) as ready:
             if connection is None:
-                store.publish(ready)
+                store.publish(ready, repeats=repeats)
             else:
                 publish_in(store.database, connection, ready)
+        return sum(repeats)
 
     def redraft(self, row: DeadRow) -> Draft | None:
         """The letter with the keys that today's handler gives it, or None if it can give none."""

@@ -1,16 +1,22 @@
+import gzip
 import json
 import sys
 import tracemalloc
+from dataclasses import dataclass
 
+import msgspec
 import pydantic
 import pytest
 
 import thresher
+from tests.support.classes import collector
 from tests.support.orders import Desk, Order
-from thresher.cli import publish
+from thresher.cli import message_file
 from thresher.stores.queue import publish as storing
 
 CLEAN = b'{"number": 1}\n{"number": 2, "note": "\xc3\xa9\xe2\x80\xa8"}\n'
+ARRAY = b"[" + CLEAN.strip().replace(b"\n", b",") + b"]"
+INDENTED = json.dumps(json.loads(ARRAY), indent=2).encode()
 
 on_sqlite = pytest.mark.parametrize("shared_url", ["sqlite"], indirect=True)  # of input alone
 
@@ -30,9 +36,16 @@ def recorder(seen):
         CLEAN.rstrip(),
         b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"),
         b"\xef\xbb\xbf\n" + CLEAN.replace(b"\n", b"\n \t\r\n\n"),
+        gzip.compress(b"\xef\xbb\xbf" + CLEAN),
+        ARRAY,
+        gzip.compress(ARRAY),
+        b"\xef\xbb\xbf\r\n " + INDENTED.replace(b"\n", b"\r\n\r\n") + b"\r\n",
     ],
-    ids=["clean", "no last newline", "BOM and CRLF", "blank lines"],
-)
+    ids=[
+        "clean", "no last newline", "BOM and CRLF", "blank lines", "gzip", "array", "gzipped array",
+        "untidy array",
+    ],
+)  # fmt: skip
 def test_a_file_and_standard_input_read_as_a_clean_file_does(shop, cli, tmp_path, content):
     seen = []
     app = shop(recorder(seen))
@@ -56,6 +69,8 @@ def test_a_file_and_standard_input_read_as_a_clean_file_does(shop, cli, tmp_path
         (b"[]", "one whole JSON object"),
         (b'{"number": 2, "note": "\xe9"}', "not UTF-8"),
         (b'{"number": 2, "x": ' + b"[" * 100_000, "nested too deeply"),
+        (b'{"number": 2, "x": NaN}', "JSON has no NaN"),
+        (b'{"number": -Infinity}', "JSON has no -Infinity"),
         (b'{"number": 0}', "ZeroDivisionError"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -82,7 +97,7 @@ def test_a_bad_line_after_many_good_ones_stores_none(shop, cli):
 @on_sqlite
 def test_a_line_over_the_limit_is_refused(shop, cli, monkeypatch):
     shop(Desk().handler())
-    monkeypatch.setattr(publish, "MAX_BODY", 2**20)
+    monkeypatch.setattr(message_file, "MAX_BODY", 2**20)
 
     result = cli("publish shop:app Order", input=b" " * 2**21, code=1)
 
@@ -109,7 +124,8 @@ def test_options_reach_the_members(shop, cli, clock):
     app = shop(recorder(seen))
     command = "publish shop:app Order --tenant acme --id-field number --header a=b=c --delay 1m"
     cli(command, input=CLEAN)
-    assert json.loads(cli(command, "--json", input=CLEAN).stdout) == {"published": 2}
+    again = cli(command, "--json", input=CLEAN)
+    assert json.loads(again.stdout) == {"published": 0, "repeats": 2}
     assert app.drain().left == 2
 
     clock.advance(61)
@@ -130,12 +146,172 @@ def test_mistakes_get_a_sentence(shop, cli, open_app):
 
 
 @on_sqlite
-def test_memory_does_not_grow_with_the_file(shop, cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"number,note\n1,a\n", "line 1: it looks like CSV"),
+        (b'\xef\xbb\xbf"number";"note"\r\n1;a\r\n', "line 1: it looks like CSV"),
+        (gzip.compress(b"number\tnote\n1\ta\n"), "line 1: it looks like CSV"),
+        (CLEAN.decode().encode("utf-16"), "line 1: it is not UTF-8"),
+        (gzip.compress(CLEAN)[:-12], "gzip data is damaged"),
+        (gzip.compress(CLEAN)[:-8] + bytes(8), "gzip data is damaged"),
+        (b'[{"number":\n1},\n{"number":\n"x"}]', "line 3, item 2: not a valid Order"),
+        (b'[{"number": 1}, {"number": NaN}]', "item 2: not a valid Order: JSON has no NaN"),
+        (b'[{"number": 1}, 7]', "item 2: not a valid Order"),
+        (b'[{"number": 1},]', "item 2: it is not JSON"),
+        (b'[{"number": 1} {"number": 2}]', "expected a comma"),
+        (b'[{"number": 1}', "cut short"),
+        (b'[{"number": 1}]\n[{"number": 2}]', "line 2: text follows the array"),
+        (b"[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_read_is_explained(shop, cli, content, said):
+    app = shop(Desk().handler())
+
+    assert said in cli("publish shop:app Order", input=content, code=1).stderr
+    assert app.status()["ship"].pending == 0
+
+
+@on_sqlite
+@pytest.mark.parametrize("block", [1, 7, 2**16])
+def test_an_array_reads_the_same_wherever_its_blocks_end(shop, cli, monkeypatch, block):
+    seen, sent = [], [{"number": n, "note": '],"\\' * n} for n in range(30)]
+    app = shop(recorder(seen))
+    monkeypatch.setattr(message_file, "BLOCK", block)
+
+    cli("publish shop:app Order", input=json.dumps(sent))
+    assert "Published 0 Order" in cli("publish shop:app Order", input="[ ]").stdout
+
+    app.drain()
+    assert [member.message for member in seen] == [Order(**fields) for fields in sent]
+
+
+@on_sqlite
+def test_an_item_over_the_limit_is_refused(shop, cli, monkeypatch):
+    shop(Desk().handler())
+    monkeypatch.setattr(message_file, "MAX_BODY", 2**20)
+
+    result = cli("publish shop:app Order", input=json.dumps([{"note": "x" * 2**21}]), code=1)
+
+    assert "item 1: it is over the limit of 1 MiB" in result.stderr
+
+
+@on_sqlite
+def test_lines_that_are_arrays_are_messages_of_a_class_that_is_one(shop, cli):
+    class Point(msgspec.Struct, array_like=True):
+        x: int
+
+    seen = []
+    app = shop(collector(Point, seen))
+    cli("publish shop:app Point", input="[1]\n[2]\n")
+
+    app.drain()
+    assert seen == [Point(1), Point(2)]
+
+
+@dataclass
+class Plain:
+    account: int = 0
+
+
+class Renamed(msgspec.Struct, rename="camel"):
+    account_id: int = 0
+
+
+class Aliased(pydantic.BaseModel):
+    account: int = pydantic.Field(0, validation_alias=pydantic.AliasPath("acct", 0))
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("cls", "good", "bad"),
+    [
+        (Plain, '{"account": 0, "other": 1}', '{"Account": 7}'),
+        (Renamed, '{"accountId": 0}', '{"account_id": 7}'),
+        (Aliased, '{"acct": [0]}', '{"account": 7}'),
+    ],
+)
+def test_a_line_with_no_known_field_is_refused(shop, cli, cls, good, bad):
+    seen, command = [], f"publish shop:app {cls.__name__}"
+    app = shop(collector(cls, seen))
+
+    assert "line 2: it has no field of" in cli(command, input=f"{good}\n{bad}", code=1).stderr
+    cli(command, input=f"{good}\n{{}}")
+
+    app.drain()
+    assert seen == [cls(), cls()]
+
+
+def test_repeats_are_counted_apart(shop, cli):
+    app = shop(Desk().handler(), collector(Order, []))
+    lines = "".join(f'{{"number": {n % 1_500}}}\n' for n in range(2_500))
+
+    result = cli("publish shop:app Order --id-field number", input=lines)
+
+    assert result.stdout == "Published 1,500 Order messages. Ignored 1,000 repeats of an id.\n"
+    assert app.status()["ship"].pending == 1_500
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("publish shop:app Order --delay soon", "not a duration such as"),
+        ("publish shop:app Order --header a", "Write NAME=VALUE"),
+        ("dead list shop:app --since xs", "neither a time"),
+        ("pause shop:app \udcff", "not UTF-8 text"),
+    ],
+    ids=["duration", "header", "time", "text"],
+)
+def test_a_wrong_argument_is_explained(cli, arguments, said):
+    assert said in cli(arguments, code=2).stderr
+
+
+SHOP = """
+import thresher
+from dataclasses import dataclass
+
+@dataclass
+class Order:
+    number: int
+
+@thresher.handler
+def ship(order: Order):
+    raise ValueError
+
+app = thresher.App([ship], store="sqlite:///shop.db")
+app.publish(Order(1))
+app.drain(give_up=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        ("publish shop:app Order <&-", "Standard input is closed"),
+        ("publish shop:app Order 0>written", "cannot be read"),
+        ("dead discard shop:app <&-", "Nothing was discarded"),
+    ],
+)
+def test_standard_input_that_cannot_be_read_gets_a_sentence(project, command, said):
+    project.write("shop.py", SHOP)
+
+    result = project.run("sh", "-c", f'"$0" -m thresher {command}', sys.executable)
+
+    assert result.returncode in (1, 2)
+    assert said in result.stderr.splitlines()[-1]
+
+
+@on_sqlite
+@pytest.mark.parametrize("layout", [b"%b\n", b"[%b]"], ids=["lines", "array"])
+def test_memory_does_not_grow_with_the_file(shop, cli, tmp_path, monkeypatch, layout):
     app = shop(Desk().handler())
     monkeypatch.setattr(storing, "SPOOL_IN_MEMORY", 1)
 
+    between = b"," if layout.startswith(b"[") else b"\n"
+
     def peak(lines):
-        (tmp_path / "orders").write_bytes(b'{"number": 1}\n' * lines)
+        (tmp_path / "orders").write_bytes(layout % between.join([b'{"number": 1}'] * lines))
         tracemalloc.start()
         try:
             cli("publish shop:app Order", tmp_path / "orders")

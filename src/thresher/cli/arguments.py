@@ -36,11 +36,12 @@ def open_app(spec: str) -> App:
     return app
 
 
+# These raise BadParameter, because click 8.2 drops the text of a ValueError.
 def text(value: str) -> str:
     try:
         value.encode()
     except UnicodeError:
-        raise ValueError("It is not UTF-8 text.") from None
+        raise click.BadParameter("It is not UTF-8 text.") from None
     return value
 
 
@@ -48,7 +49,7 @@ def duration(value: str) -> float:
     """Seconds, from `90`, `90s`, `15m`, `2h` or `7d`."""
     if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd]?)", value):
         return float(match[1]) * _UNITS[match[2]]
-    raise ValueError(f"{value!r} is not a duration such as 90s, 15m, 2h or 7d.")
+    raise click.BadParameter(f"{value!r} is not a duration such as 90s, 15m, 2h or 7d.")
 
 
 def moment(value: str) -> datetime:
@@ -57,8 +58,8 @@ def moment(value: str) -> datetime:
         if value.endswith(("s", "m", "h", "d")):
             return datetime.now(UTC) - timedelta(seconds=duration(value))
         parsed = datetime.fromisoformat(value.removesuffix(" UTC"))
-    except (ValueError, OverflowError):
-        raise ValueError(
+    except (ValueError, OverflowError, click.BadParameter):
+        raise click.BadParameter(
             f"{value!r} is neither a time such as 2026-03-01T09:30 nor an age such as 15m or 2h."
         ) from None
     return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)

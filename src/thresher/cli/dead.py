@@ -1,6 +1,7 @@
 """`thresher dead`."""
 
 import base64
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -268,7 +269,7 @@ def _pin(app: App, filters: Filters) -> tuple[list[Group], Filters]:
 
 def _confirm(question: str) -> bool:
     try:
-        return click.confirm(question, err=True)
-    except click.Abort:  # also when there is no input to read
+        return sys.stdin is not None and click.confirm(question, err=True)
+    except (click.Abort, OSError):  # also when there is no input to read
         click.echo(err=True)
         return False

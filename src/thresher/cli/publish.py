@@ -1,7 +1,6 @@
 """`thresher publish`."""
 
-import io
-import os
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, BinaryIO
@@ -11,24 +10,32 @@ import click
 from thresher.app import App
 from thresher.cli.arguments import AppCommand, duration, json_option, no_such, open_app
 from thresher.cli.loading import app_argument, describe
+from thresher.cli.message_file import MessageFile
 from thresher.cli.output import progress_bar, report
-from thresher.core.codec import MAX_BODY, codec_for
+from thresher.core.codec import codec_for
 from thresher.core.display import counted
-from thresher.core.errors import ConfigError, MessageError, error_text
+from thresher.core.errors import ConfigError, MessageError
 from thresher.core.messages import Draft
 
 
 def _header(value: str) -> tuple[str, str]:
     name, equals, content = value.partition("=")
     if not (name and equals):
-        raise ValueError("Write NAME=VALUE.")
+        raise click.BadParameter("Write NAME=VALUE.")
     return name, content
+
+
+class _Input(click.File):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "-" and sys.stdin is None:
+            self.fail("Standard input is closed. Name a file, or pipe one in.", param, ctx)
+        return super().convert(value, param, ctx)
 
 
 @click.command(cls=AppCommand)
 @app_argument
 @click.argument("name", metavar="CLASS")
-@click.argument("file", type=click.File("rb"), default="-")
+@click.argument("file", type=_Input("rb"), default="-")
 @click.option("--tenant", help="The tenant of every message.")
 @click.option("--id-field", metavar="FIELD", help="Take ids from this field. Repeats are ignored.")
 @click.option("--delay", type=duration, metavar="DURATION", help="Hold them back, as in 15m.")
@@ -46,9 +53,10 @@ def publish(
     header: tuple[tuple[str, str], ...],
     as_json: bool,
 ) -> None:
-    """Publish JSON Lines from FILE, or from standard input.
+    """Publish CLASS messages from FILE, or from standard input.
 
-    Each line is one CLASS message. If any line is bad, nothing is stored.
+    It holds JSON Lines or one JSON array, and may be gzipped. If any message is bad, nothing is
+    stored.
     """
     app = open_app(spec)
     cls = _find_class(app, name)
@@ -58,15 +66,17 @@ def publish(
             "app a SQLite or PostgreSQL store."
         )
     app.runtime.store.now()  # a store that is away is better found before a long read
-    size = os.path.getsize(file.name) if os.path.isfile(getattr(file, "name", "")) else None
-    with progress_bar("Reading", size) as update, app.runtime.around_publish(None):
-        reader = _Reader(file, cls, update)
+    reader = MessageFile(file, codec_for(cls))
+    with progress_bar("Reading", reader.size) as update, app.runtime.around_publish(None):
         id = partial(_id_of, id_field) if id_field else None
         chunks = app.runtime.chunks(reader, tenant, id, delay, expires_in, dict(header), None)
-        app.runtime.publish_chunks(reader.naming_the_line(chunks))
-    repeats = ", less any repeats of an id" if id_field else ""
-    sentence = f"Published {counted(reader.count, f'{cls.__name__} message')}{repeats}."
-    report(as_json, sentence, published=reader.count)
+        copies = app.runtime.publish_chunks(_naming_the_place(reader, chunks, update))
+    repeats = copies // len(app.runtime.router.handlers_of(cls))
+    published = reader.count - repeats
+    sentence = f"Published {counted(published, f'{cls.__name__} message')}."
+    if repeats:
+        sentence += f" Ignored {counted(repeats, 'repeat')} of an id."
+    report(as_json, sentence, published=published, repeats=repeats)
 
 
 def _find_class(app: App, name: str) -> type:
@@ -85,52 +95,17 @@ def _id_of(field: str, message: object) -> str:
     return str(value)
 
 
-class _Reader:
-    """The messages of a file, read a line at a time."""
-
-    def __init__(self, file: BinaryIO, cls: type, update: Callable[..., None]) -> None:
-        self.count = 0
-        self._line = 0
-        self._read = 0
-        # A byte that is not UTF-8 is let through here, so that its own line can be named.
-        self._text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
-        self._codec = codec_for(cls)
-        self._update = update
-
-    def __iter__(self) -> Iterator[Any]:
-        while line := self._text.readline(MAX_BODY + 1):
-            self._line += 1
-            self._read += len(line)
-            if len(line) > MAX_BODY:
-                raise MessageError(f"it is over the limit of {MAX_BODY >> 20} MiB")
-            if not line.isspace():
-                yield self._decode(line)
-                self.count += 1
-
-    def naming_the_line(self, chunks: Iterator[list[Draft]]) -> Iterator[list[Draft]]:
-        """Encoding and key functions can fail too, each while its line is the last one read."""
-        try:
-            for chunk in chunks:
-                self._update(completed=self._read)
-                yield chunk
-        except Exception as error:
-            if not self._line:
-                raise
-            cause = " ".join([describe(error), *getattr(error, "__notes__", ())]).rstrip(".")
-            raise MessageError(f"line {self._line}: {cause}. Nothing was stored.") from None
-        self._update(description="Storing", completed=self._read)
-
-    def _decode(self, line: str) -> Any:
-        try:
-            return self._codec.decode(line.encode())
-        except UnicodeEncodeError:
-            raise MessageError("it is not UTF-8. Save the file as UTF-8") from None
-        except RecursionError:
-            raise MessageError("it is nested too deeply") from None
-        except ValueError as error:
-            cause = " ".join(error_text(error).split())
-            hint = "" if line.strip()[0] + line.strip()[-1] == "{}" else _ONE_A_LINE
-            raise MessageError(f"not a valid {self._codec.name}: {cause}{hint}") from None
-
-
-_ONE_A_LINE = ". Each line must hold one whole JSON object"
+def _naming_the_place(
+    reader: MessageFile, chunks: Iterator[list[Draft]], update: Callable[..., None]
+) -> Iterator[list[Draft]]:
+    """Encoding and key functions can fail too, each while its message is the last one read."""
+    try:
+        for chunk in chunks:
+            update(completed=reader.position)
+            yield chunk
+    except Exception as error:
+        if not reader.place:
+            raise
+        cause = " ".join([describe(error), *getattr(error, "__notes__", ())]).rstrip(".")
+        raise MessageError(f"{reader.place}: {cause}. Nothing was stored.") from None
+    update(description="Storing", completed=reader.position)

@@ -19,16 +19,23 @@ class Store:
         with self.database.read() as tx:
             return tx.now
 
-    def publish(self, chunks: Iterable[list[Draft]], nowait: bool = False) -> None:
-        """Store all of them or none. Chunks with ids must be readable more than once."""
+    def publish(
+        self, chunks: Iterable[list[Draft]], nowait: bool = False, repeats: list[int] | None = None
+    ) -> None:
+        """Store all of them or none. Chunks with ids must be readable more than once.
+
+        The number of drafts that were dropped as repeats is added to `repeats`.
+        """
         for retries_left in reversed(range(1 if nowait else DEADLOCK_TRIES)):
             try:
                 with self.database.publish(publish.is_one_statement(chunks), nowait) as tx:
-                    return publish.insert_chunks(tx, chunks)
+                    dropped = publish.insert_chunks(tx, chunks)
+                break
             except Contended:  # two bulk publishes have met the same ids in different orders
                 if not retries_left:
                     raise
-        return None
+        if repeats is not None:
+            repeats.append(dropped)
 
     def wake(self, handler: AnyHandler) -> None:
         """Make delayed rows that are due ready."""

@@ -27,31 +27,31 @@ def is_one_statement(chunks: Iterable[list[Draft]]) -> bool:
     return isinstance(chunks, list) and len(chunks) == 1 and not _has_ids(chunks[0])
 
 
-def insert_chunks(tx: Transaction, chunks: Iterable[list[Draft]]) -> None:
+def insert_chunks(tx: Transaction, chunks: Iterable[list[Draft]]) -> int:
+    """Gives the number of drafts that were dropped as repeats."""
     if isinstance(chunks, list):
-        for drafts in chunks:
-            insert(tx, drafts)
-        return
+        return sum(insert(tx, drafts) for drafts in chunks)
+    repeats = 0
     for has_ids, run in groupby(chunks, _has_ids):
         if has_ids:
-            for drafts in run:
-                insert(tx, drafts)
+            repeats += sum(insert(tx, drafts) for drafts in run)
         else:
             tx.insert_stream(run)
+    return repeats
 
 
 def _has_ids(drafts: Sequence[Draft]) -> bool:
     return any(map(_dedupe_key, drafts))
 
 
-def insert(tx: Transaction, drafts: Sequence[Draft]) -> None:
-    begin_insert(tx, drafts)()
+def insert(tx: Transaction, drafts: Sequence[Draft]) -> int:
+    return len(drafts) - begin_insert(tx, drafts)()
 
 
 def begin_insert(
     tx: Transaction, drafts: Sequence[Draft], nowait: bool = False
-) -> Callable[[], None]:
-    """Send the drafts' ids. What it returns stores the drafts that are no repeats."""
+) -> Callable[[], int]:
+    """Send the drafts' ids. What it returns stores and counts those that are no repeats."""
     if not _has_ids(drafts):
         return lambda: _insert_in_parts(tx, drafts)
     if nowait:
@@ -66,14 +66,14 @@ def begin_insert(
         by_copies[copies].append(dedupe_key)
     sent = [remember_ids(tx, listed, copies) for copies, listed in by_copies.items()]
 
-    def store() -> None:
+    def store() -> int:
         new = set[str]().union(*(remembered() for remembered in sent))
         kept = [
             d
             for d in drafts
             if not d.dedupe_key or (d.dedupe_key in new and first[d.dedupe_key, d.queue] is d)
         ]
-        _insert_in_parts(tx, kept)
+        return _insert_in_parts(tx, kept)
 
     return store
 
@@ -92,7 +92,7 @@ def purge_ids(tx: Transaction, limit: int) -> int:
     return len(tx.run("purge_ids", limit=limit))
 
 
-def _insert_in_parts(tx: Transaction, drafts: Sequence[Draft]) -> None:
+def _insert_in_parts(tx: Transaction, drafts: Sequence[Draft]) -> int:
     """One call's follow-ups may be gigabytes, which no statement can take."""
     start = 0
     if sum(map(len, map(_body, drafts))) > 2 * CHUNK_BYTES:
@@ -105,6 +105,7 @@ def _insert_in_parts(tx: Transaction, drafts: Sequence[Draft]) -> None:
             size += len(draft.body)
     if drafts:
         tx.insert(drafts[start:])
+    return len(drafts)
 
 
 @contextmanager
