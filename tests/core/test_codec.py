@@ -119,6 +119,16 @@ class Shapes:
     price: Decimal = Decimal(0)
 
 
+@dataclass
+class Parcel:
+    blob: bytes
+    contents: int | Left
+
+
+class Shipment(BaseModel, arbitrary_types_allowed=True):
+    parcels: list[Parcel]
+
+
 @pytest.fixture
 def arrive(open_app, clock):
     def send(message):
@@ -142,6 +152,7 @@ def arrive(open_app, clock):
         Line(1),
         LineBox([Line(1)]),
         Tree(Line(1), [Tree(Line(2), [])]),
+        Shipment(parcels=[Parcel(b"abcd", Left(Line(1))), Parcel(b"", 2)]),
         Private(5),
         Converted("7", [Job(1)], "2026-01-02"),
         Holder(moment=TWICE),

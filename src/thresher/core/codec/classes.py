@@ -203,11 +203,11 @@ def is_misread(cls: type) -> bool:
 
 def strangers(cls: Any) -> dict[str, Any]:
     """The fields of a pydantic class that hold Structs or attrs classes, which it cannot read."""
-    return {
-        name: annotation
-        for name, annotation in annotations(cls).items()
-        if any(is_struct(inner) or is_attrs(inner) for inner in reached(annotation))
-    }
+    return {name: inner for name, inner in annotations(cls).items() if holds_stranger(inner)}
+
+
+def holds_stranger(annotation: Any) -> bool:
+    return any(is_struct(cls) or is_attrs(cls) for cls in reached(annotation))
 
 
 def invents(cls: Any) -> bool:

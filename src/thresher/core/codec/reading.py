@@ -66,6 +66,9 @@ class _Readers:
     def _make(self, given: Any) -> Read:
         if not any(classes.is_pydantic(c) or classes.is_misread(c) for c in classes.reached(given)):
             return by_msgspec(given)
+        return self._by_shape(given)
+
+    def _by_shape(self, given: Any) -> Read:
         annotation = classes.unwrap(given)
         cls = origin(annotation)
         if cls in (typing.Union, types.UnionType):
@@ -115,7 +118,7 @@ class _Readers:
     def _union(self, members: tuple[Any, ...]) -> Read:
         structs = [member for member in members if classes.is_struct(origin(member))]
         rest = [m for m in members if m not in structs and m not in (type(None), msgspec.UnsetType)]
-        readers = [*map(self.of, rest), *([self._structs(structs)] if structs else [])]
+        readers = [*([self._structs(structs)] if structs else []), *map(self.of, rest)]
 
         def read(raw: Any) -> Any:
             if len(raw) == 4 and bytes(raw) == b"null" and type(None) in members:
@@ -173,10 +176,9 @@ class _Readers:
         strangers = {}
         for name, inner in classes.strangers(cls).items():
             alias = classes.pydantic_fields(cls)[name].validation_alias
+            key = alias if isinstance(alias, str) and not by_name else name
             with suppress(TypeError):  # then only a validator of the user's can read it
-                strangers[alias if isinstance(alias, str) and not by_name else name] = self.of(
-                    inner
-                )
+                strangers[key] = _InsidePydantic(self).of(inner)
 
         def read(raw: Any) -> Any:
             try:
@@ -186,13 +188,42 @@ class _Readers:
                     raise
             if not classes.is_object(cls):
                 return from_python(strangers["root"](raw), **options)
-            values = {
-                key: _at(f".{key}", strangers.get(key, msgspec.json.decode), part)
-                for key, part in read_object(raw).items()
-            }
-            return from_python(values, **options)
+            return from_python(_loose_object(strangers, raw), **options)
 
         return read
+
+
+class _InsidePydantic(_Readers):
+    """Reads the Structs and attrs classes in a field, and leaves all around them to pydantic."""
+
+    def __init__(self, outside: _Readers) -> None:
+        super().__init__(outside._by_name, outside._convert)
+        self._outside = outside
+
+    def _make(self, given: Any) -> Read:
+        if not classes.holds_stranger(given):
+            return msgspec.json.decode
+        annotation = classes.unwrap(given)
+        cls = origin(annotation)
+        if classes.is_struct(cls) or classes.is_attrs(cls) or classes.is_pydantic(cls):
+            return self._outside.of(annotation)
+        if classes.is_dataclass(cls):
+            return partial(_loose_object, self._each(annotation))
+        return self._by_shape(given)
+
+    def _union(self, members: tuple[Any, ...]) -> Read:
+        # The others are read as any JSON, so they would take all that came their way.
+        held = [member for member in members if classes.holds_stranger(member)]
+        rest = [member for member in members if member not in held]
+        return super()._union((*held, *rest))
+
+    def _structs(self, members: list[Any]) -> Read:
+        return self._outside._structs(members)
+
+
+def _loose_object(readers: dict[str, Read], raw: Any) -> dict[str, Any]:
+    found = read_object(raw).items()
+    return {key: _at(f".{key}", readers.get(key, msgspec.json.decode), part) for key, part in found}
 
 
 def _at(step: str, read: Read, raw: Raw) -> Any:
