@@ -174,10 +174,19 @@ def test_a_repeated_hour_arrives_in_sets_and_keys(arrive):
     assert got.by_moment == {datetime(2026, 10, 25, 1, 30, tzinfo=UTC): 1}
 
 
-def test_a_generic_class_is_read_by_its_arguments():
-    for annotation, message in [(Box[Job], Box(Job(1))), (Box[Aliased], Box(Aliased(A=1, b=2)))]:
-        codec = codec_for(annotation)
-        assert codec.decode(codec.encode(message)) == message
+@pytest.mark.parametrize("value", [Job(1), Aliased(A=1, b=2)], ids=type)
+def test_a_generic_class_is_read_by_its_arguments(open_app, value):
+    seen = []
+    app = open_app("memory://", collector(Box[type(value)], seen))
+    app.publish(Box(value))
+    app.drain()
+    assert seen == [Box(value)]
+
+
+def test_a_record_of_a_union_is_validated_by_pydantic(take_in):
+    records = [json.dumps({"type": "Right", "line": {"qty": qty}}) for qty in (-5, 1)]
+    calls, letters = take_in(Left | Right, *records)
+    assert (calls[1], len(letters)) == ([Right(Line(1))], 1)
 
 
 def test_an_unset_field_keeps_its_value_when_its_default_changes(open_app, sqlite_url):

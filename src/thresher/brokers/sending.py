@@ -107,7 +107,7 @@ def sender(
 
 def _as_json(message: object) -> bytes:
     cls: type = type(message)
-    return codec_for(cls).encode(message)
+    return codec_for(cls).export(message)
 
 
 class _Connection:

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_origin, overload
 
 from thresher.core.codec import codec_for
 from thresher.core.errors import ConfigError, DecodeError, error_text
@@ -74,14 +74,17 @@ class Handler(Generic[P, R]):
         self.timeout = seconds(options.get("timeout", 600), "timeout", positive=True)
         self.give_up_after = seconds(options.get("give_up_after", timedelta(3)), "give_up_after")
         self.key_by = self.coalesce_by or self.order_by
-        self.classes = self._read_classes(signature, options.get("message_type"))
+        # A generic class is routed by itself, and decoded by its arguments.
+        self.annotations = self._read_classes(signature, options.get("message_type"))
+        self.classes = tuple(self.annotations)
         self._set_function(function, signature)
         self._check_options(names)
-        self._codecs = {cls.__name__: codec_for(cls) for cls in self.classes}
+        self.codecs = {cls: codec_for(named) for cls, named in self.annotations.items()}
+        self._codecs = {cls.__name__: codec for cls, codec in self.codecs.items()}
         if len(self._codecs) < len(self.classes):
             raise ConfigError(f"{self.name} takes two classes of the same name. Rename one.")
         # By a row's `kind`. `decode` also knows what to do with a renamed class.
-        self.decoders = {self.kind_of(cls): codec_for(cls).decode for cls in self.classes}
+        self.decoders = {self.kind_of(cls): self.codecs[cls].decode for cls in self.classes}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -104,7 +107,7 @@ class Handler(Generic[P, R]):
         if name in self._codecs:
             return self._codecs[name].decode
         if name != kind and len(self.classes) == 1:  # the only class has been renamed
-            return codec_for(self.classes[0]).decode
+            return self.codecs[self.classes[0]].decode
         raise DecodeError(f"{self.name} does not take a {name}. Add the class to its annotation.")
 
     def decode(self, kind: str, body: bytes) -> Any:
@@ -123,7 +126,7 @@ class Handler(Generic[P, R]):
         self.needs = signature.needs()
         self.connection = self._read_connection()
 
-    def _read_classes(self, signature: Signature, message_type: Any) -> tuple[type, ...]:
+    def _read_classes(self, signature: Signature, message_type: Any) -> dict[type, Any]:
         if (self.batcher is None) != (message_type is None):
             raise ConfigError(f"{self.name}: give batcher and message_type together.")
         annotation = message_type
@@ -133,7 +136,9 @@ class Handler(Generic[P, R]):
                 annotation = element_of(annotation)
             elif element_of(annotation):
                 raise ConfigError(f"{self.name} takes a list, so decorate it with @thresher.batch.")
-        classes = choices(annotation)
+        classes = {get_origin(named) or named: named for named in choices(annotation)}
+        if len(classes) < len(choices(annotation)):
+            raise ConfigError(f"{self.name} names one generic class twice. Keep one.")
         if not all(isinstance(cls, type) for cls in classes):
             example = "items: list[Order]" if self.takes_list else "message: Order"
             raise ConfigError(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
-from thresher.core.codec import Codec, codec_for, encode_headers
+from thresher.core.codec import Codec, encode_headers
 from thresher.core.errors import ConfigError, MessageError
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import encode_key, encode_scope
@@ -30,8 +30,13 @@ class Router:
     def __init__(self, handlers: Iterable[AnyHandler]) -> None:
         self._routes: dict[type, tuple[Codec, list[tuple[AnyHandler, str]]]] = {}
         for handler in handlers:
-            for cls in handler.classes:
-                _, targets = self._routes.setdefault(cls, (codec_for(cls), []))
+            for cls, codec in handler.codecs.items():
+                first, targets = self._routes.setdefault(cls, (codec, []))
+                if first is not codec:
+                    raise ConfigError(
+                        f"{targets[0][0].name} and {handler.name} give {codec.name} different type "
+                        "arguments, and messages are routed by class. Make a subclass for each."
+                    )
                 targets.append((handler, handler.kind_of(cls)))
         # Telemetry sets this, to add the trace context to what is published.
         self.add_headers: Callable[[], Headers] | None = None

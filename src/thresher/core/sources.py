@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from thresher.core.codec import codec_for
+from thresher.core.codec.reading import by_own_rules
 from thresher.core.errors import ConfigError, DecodeError, printable
 from thresher.core.signatures import choices
 
@@ -109,8 +110,10 @@ class Source(ABC):
 
     def _json_decoder(self, message_type: Any) -> Callable[[bytes], Any]:
         if self.plain:
-            return codec_for(self.classes[0]).decode
+            return codec_for(self.classes[0]).read
         try:
+            if all(issubclass(cls, Struct) for cls in self.classes):
+                return by_own_rules(message_type, False, True)
             return msgspec.json.Decoder(message_type).decode
         except TypeError:
             raise ConfigError(
