@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.brokers import peers
+from tests.brokers import peers, servers
 
 
 @pytest.fixture
@@ -14,6 +14,12 @@ def redis():
 @pytest.fixture
 def rabbitmq():
     with closing(peers.RabbitMQ()) as peer:
+        yield peer
+
+
+@pytest.fixture
+def quorum():
+    with closing(peers.Quorum()) as peer:
         yield peer
 
 
@@ -34,9 +40,22 @@ def mocked():
     """Asked for by a test that needs the controls of Kafka's mock, even if there is a real one."""
 
 
-@pytest.fixture(params=["redis", "rabbitmq", "nats", "kafka"])
+@pytest.fixture(params=["redis", "rabbitmq", "quorum", "nats", "kafka"])
 def broker(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def impatient(broker, monkeypatch):
+    """Shortens the waits on the broker."""
+    monkeypatch.setattr(broker.module, "TIMEOUT", 0.5)
+    monkeypatch.setattr(broker.module, "GRACE", 0.2, raising=False)
+
+
+@pytest.fixture
+def own_redis(project):
+    with closing(peers.Redis(servers.redis(project))) as peer:
+        yield peer
 
 
 @pytest.fixture

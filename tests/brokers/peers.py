@@ -1,7 +1,8 @@
 """The other side of each broker: a plain client that knows nothing of Thresher.
 
 Each peer makes a queue, topic or stream of its own. `cut` takes the broker away from the sources
-and senders that the peer has built, and `mend` gives it back.
+and senders that the peer has built, `mute` leaves them connected to a broker that says nothing,
+and `mend` gives it back.
 """
 
 import asyncio
@@ -42,9 +43,9 @@ class Peer:
 
 
 class ProxiedPeer(Peer):
-    def __init__(self):
-        variable = f"THRESHER_TEST_{type(self).__name__.upper()}"
-        self.server = os.environ.get(variable, self.server)
+    def __init__(self, server=None):
+        variable = f"THRESHER_TEST_{self.module.__name__.rpartition('.')[2].upper()}"
+        self.server = server or os.environ.get(variable, self.server)
         parts = urlsplit(self.server)
         try:
             socket.create_connection((parts.hostname, parts.port), 5).close()
@@ -52,7 +53,7 @@ class ProxiedPeer(Peer):
             pytest.skip(f"No {type(self).__name__} server answers. Start one, or set {variable}.")
         self._proxy = Proxy(self.server)
         self.url, self.cut, self.mend = self._proxy.url, self._proxy.cut, self._proxy.mend
-        self.mute = self._proxy.mute
+        self.mute, self.redirect = self._proxy.mute, self._proxy.redirect
         super().__init__()
 
     def close(self):
@@ -127,6 +128,11 @@ class RabbitMQ(ProxiedPeer):
 
     def unacknowledged(self):
         return self.channel.queue_declare(self.name, passive=True).message_count
+
+
+class Quorum(RabbitMQ):
+    def create(self, **arguments):
+        super().create(**{"x-queue-type": "quorum", **arguments})
 
 
 class NATS(ProxiedPeer):
@@ -214,6 +220,7 @@ class Kafka(Peer):
         real = None if needs_mock else os.environ.get("THRESHER_TEST_KAFKA")
         self.mock = None if real else MockCluster()
         self.url = real or self.mock.servers
+        self._proxy = None
         self.options = {"group": f"thresher_test_{secrets.token_hex(6)}"}
         if self.mock:  # whose rebalance takes a session's length
             timing = {"session.timeout.ms": 1500, "heartbeat.interval.ms": 100}
@@ -242,13 +249,27 @@ class Kafka(Peer):
             admin.delete_topics([self.name])[self.name].result()
 
     def close(self):
+        if self._proxy:
+            self._proxy.close()
         (self.mock.close if self.mock else self.delete)()
 
     def cut(self):
         self.mock.control("broker_set_down", 1)
 
     def mend(self):
-        self.mock.control("broker_set_up", 1)
+        self._proxy.mend() if self._proxy else self.mock.control("broker_set_up", 1)
+
+    def use_proxy(self):
+        """For `mute`. A client goes to the address that the broker gives, so that changes too."""
+        self._proxy = Proxy(f"kafka://{self.url}")
+        parts = urlsplit(self._proxy.url)
+        self.mock.control("broker_set_host_port", 1, parts.hostname.encode(), parts.port)
+        self.url, self.mute = parts.netloc, self._proxy.mute
+
+    def refuse(self, *errors):
+        """The next requests to produce get these errors."""
+        codes = (ctypes.c_int * len(errors))(*errors)
+        self.mock.control("push_request_errors_array", 0, ctypes.c_size_t(len(errors)), codes)
 
     def put(self, bodies, headers=None, key=None, partition=0):
         producer = confluent_kafka.Producer({**self._settings, "enable.idempotence": False})

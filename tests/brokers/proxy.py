@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 class Proxy:
     def __init__(self, url):
         parts = urlsplit(url)
-        self._target = (parts.hostname, parts.port)
+        self.redirect(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
         self._lock = threading.Lock()
@@ -20,6 +20,11 @@ class Proxy:
         netloc = f"{login}{at}127.0.0.1:{self._listener.getsockname()[1]}"
         self.url = parts._replace(netloc=netloc).geturl()
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def redirect(self, url):
+        """New connections go to this server, as after a failover."""
+        parts = urlsplit(url)
+        self._target = (parts.hostname, parts.port)
 
     def cut(self):
         """Drop every connection, and each new one until `mend`."""

@@ -32,6 +32,10 @@ def numbers(members):
     return [member.message.n for member in members]
 
 
+def sent(peer):
+    return [json.loads(body)["n"] for body, _ in peer.take()]
+
+
 def source_of(app):
     [source] = next(iter(app.status().values())).sources
     return source

@@ -8,8 +8,9 @@ from contextlib import closing
 import pytest
 
 import thresher
-from tests.brokers.support import Event, bodies, collector, numbers, running, source_of
+from tests.brokers.support import Event, bodies, collector, numbers, running, sent, source_of
 from tests.support.processes import THRESHER, eventually
+from thresher.brokers import kafka
 
 
 def test_a_new_group_is_drained_from_the_beginning(broker, open_app, shared_url):
@@ -189,6 +190,14 @@ def test_pulling_stops_at_max_pending_and_resumes(broker, build):
     assert seen == list(range(500))
 
 
+def test_order_is_kept_under_back_pressure(broker, build):
+    broker.put(bodies(range(1500)))
+    handler, members = collector(size=20, order_by=lambda event: 0)
+    app = build(handler, sources=[broker.source(Event, max_pending=200)])
+    assert app.drain() == thresher.Drained(handled=1500)
+    assert numbers(members) == list(range(1500))
+
+
 def test_a_drain_ends_when_its_scope_is_down_and_the_store_is_full(broker, build):
     @thresher.batch(name="collect")
     def failing(items: list[Event]):
@@ -257,23 +266,30 @@ def test_a_sender_is_a_transactional_outbox(broker, build, tmp_path):
     assert {"customer": "acme", "note": "café"}.items() <= headers.items()
 
 
-def test_a_refused_message_dies_alone(broker, build):
+def test_a_refused_message_dies_alone_and_its_key_keeps_its_order(broker, build):
     refusal = {
         "Redis": {"headers": {"body": "clashes"}},
         "RabbitMQ": {"text": "nowhere"},
+        "Quorum": {"text": "nowhere"},
     }.get(type(broker).__name__, {"text": "x" * 2_000_000})
-    app = build(broker.sender(Event, lambda e: broker.name + ("-none" * (e.text == "nowhere"))))
+    key = {"key": lambda event: "one"} if broker.module is kafka else {}
+
+    def to(event):
+        return broker.name + "-none" * (event.text == "nowhere")
+
+    app = build(broker.sender(Event, to, order_by=lambda event: 0, **key))
     app.publish_many(map(Event, range(10)))
     app.publish(Event(-1, refusal.get("text", "")), headers=refusal.get("headers"))
     app.publish_many(map(Event, range(10, 20)))
     assert app.drain() == thresher.Drained(handled=20, dead=1)
     [letter] = app.dead_letters.find()
     assert (letter.message.n, letter.error_type) == (-1, "Refused")
-    assert sorted(json.loads(body)["n"] for body, _ in broker.take()) == list(range(20))
+    assert sent(broker) == list(range(20))
 
 
-def test_an_outage_kills_nothing_that_is_to_be_sent(broker, mocked, build):
-    handler = broker.sender(Event)
+def test_an_outage_kills_nothing_that_is_to_be_sent(broker, mocked, build, monkeypatch):
+    monkeypatch.setattr(kafka, "GRACE", 0.5)
+    handler = broker.sender(Event, lambda event: broker.name)
     app = build(handler, rules=[thresher.On(Exception).dead_letter()])
     with running(app):
         app.publish(Event(0))
@@ -285,7 +301,7 @@ def test_an_outage_kills_nothing_that_is_to_be_sent(broker, mocked, build):
         broker.mend()
         eventually(lambda: app.status()[handler.name].pending == 0)
     assert app.dead_letters.count() == 0
-    assert sorted(json.loads(body)["n"] for body, _ in broker.take()) == list(range(20))
+    assert sorted(sent(broker)) == list(range(20))
 
 
 def test_what_is_sent_is_read_back_though_tenants_share_an_id(broker, build, open_app):

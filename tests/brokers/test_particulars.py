@@ -1,21 +1,20 @@
 """What only one broker does."""
 
-import ctypes
 import json
+import socket
 import struct
 from contextlib import closing
 
 import amqp
 import pytest
 from confluent_kafka import KafkaError
+from nats.js import JetStreamContext
+from redis import Redis
 
 import thresher
-from tests.brokers.support import Event, bodies, collector, numbers, running, source_of
+from tests.brokers import peers, servers
+from tests.brokers.support import Event, bodies, collector, numbers, running, sent, source_of
 from tests.support.processes import eventually
-
-
-def sent(peer):
-    return [json.loads(body)["n"] for body, _ in peer.take()]
 
 
 def test_redis_an_entry_without_the_field_is_dead_and_another_field_can_be_read(redis, build):
@@ -59,6 +58,58 @@ def test_redis_a_key_of_another_type_pauses_its_sender(redis, build):
     assert "WRONGTYPE" in app.status()[handler.name].last_error
 
 
+@pytest.mark.parametrize("query", ["protocol=3", "decode_responses=True&db=0"])
+def test_redis_a_urls_options_do_not_change_the_replies(redis, build, query):
+    redis.put(bodies([1]))
+    source = redis.module.Source(f"{redis.url}?{query}", redis.name, Event)
+    assert build(collector()[0], sources=[source]).drain() == thresher.Drained(handled=1)
+
+
+def test_redis_6_is_refused(redis, build, monkeypatch):
+    execute = Redis.execute_command
+
+    def as_in_6(client, command, *arguments, **options):
+        reply = execute(client, command, *arguments, **options)
+        return reply[:2] if command == "XAUTOCLAIM" else reply
+
+    monkeypatch.setattr(Redis, "execute_command", as_in_6)
+    app = build(collector()[0], sources=[redis.source(Event)])
+    assert app.drain().unread_sources == 1
+    assert "Redis 7" in source_of(app).error
+
+
+def test_redis_a_server_at_maxmemory_is_read(own_redis, build):
+    own_redis.put(bodies([1, 2]))
+    own_redis.client.xgroup_create(own_redis.name, "thresher", "0")
+    own_redis.client.config_set("maxmemory", 1)
+    app = build(collector()[0], sources=[own_redis.source(Event)])
+    assert app.drain() == thresher.Drained(handled=2)
+
+
+def test_redis_a_sender_follows_a_failover(own_redis, redis, build):
+    handler = own_redis.sender(Event, lambda event: redis.name)
+    app = build(handler)
+    with running(app):
+        app.publish(Event(1))
+        eventually(lambda: app.status()[handler.name].pending == 0)
+        with socket.create_server(("127.0.0.1", 0)) as primary:
+            own_redis.client.replicaof(*primary.getsockname())
+            own_redis.redirect(redis.server)
+            app.publish(Event(2))
+            eventually(lambda: app.status()[handler.name].pending == 0)
+            own_redis.client.replicaof("NO", "ONE")
+    assert sent(redis) == [2]
+
+
+def test_redis_a_key_of_another_type_holds_up_no_other(redis, build):
+    redis.client.set(redis.name, "text")
+    handler = redis.sender(Event, lambda event: redis.name)
+    app = build(handler)
+    app.publish(Event(1))
+    assert app.drain() == thresher.Drained(left=1)
+    assert "confirms nothing" not in (app.status()[handler.name].last_error or "")
+
+
 def test_redis_a_sender_coalesces_and_a_failing_encode_kills_one(redis, build):
     def encode(event):
         return json.dumps({"n": 12 // event.n}).encode()
@@ -78,36 +129,92 @@ def test_rabbitmq_a_message_id_alone_is_no_identity(rabbitmq, build):
     assert numbers(members) == [1, 2, 2, 3, 3]
 
 
-def test_rabbitmq_a_quorum_queues_redelivery_is_dropped(rabbitmq, build):
+def test_rabbitmq_a_quorum_queue_is_given_nothing_back(quorum, build):
+    quorum.delete()
+    quorum.create(**{"x-delivery-limit": 1})
+    quorum.put(bodies(range(5000)))
+    handler, members = collector(size=100, order_by=lambda event: 0)
+    app = build(handler, sources=[quorum.source(Event, max_pending=1000)])
+    with running(app):  # it is stopped while deliveries are on their way
+        eventually(lambda: members)
+    app.drain()
+    quorum.put(bodies(range(5000, 8000)))
+    build(handler, sources=[quorum.source(Event)]).drain()  # the window grows on the way
+    assert numbers(members) == list(range(8000))
+    assert not any(int(member.headers.get("x-delivery-count", 0)) for member in members)
+
+
+@pytest.mark.parametrize("count", [3, 30], ids=["a window that cannot fill", "a full window"])
+def test_rabbitmq_a_pause_leaves_nothing_unacknowledged(quorum, count):
+    def read(limit):
+        records = reader.fetch(limit, 0.02)
+        got.extend(records)
+        reader.acknowledge()
+        return records
+
+    got = []
+    with closing(quorum.source(Event).open(30, False)) as reader:
+        read(5)
+        quorum.put(bodies(range(count)))
+        eventually(lambda: not read(0))
+        assert len(got) == min(count, 10)
+        eventually(lambda: not quorum.channel.queue_declare(quorum.name, True).consumer_count)
+        quorum.put(bodies([count]))
+        eventually(lambda: read(5) is not None and len(got) > count)
+    assert [record.body for record in got] == bodies(range(count + 1))
+    assert not any(record.headers for record in got)  # none was delivered twice
+
+
+def test_rabbitmq_a_stream_is_refused(rabbitmq, build):
     rabbitmq.delete()
-    rabbitmq.create(**{"x-queue-type": "quorum"})
-    channel = rabbitmq.channel.connection.channel()
-    channel.confirm_select()
-    channel.basic_publish(amqp.Message(b'{"n":1}', message_id="a"), routing_key=rabbitmq.name)
-    channel.wait(amqp.spec.Basic.Ack)
-    failures = [ConnectionError()]
-    source = rabbitmq.source(Event)
-    open_reader = source.open
+    rabbitmq.create(**{"x-queue-type": "stream"})
+    app = build(collector()[0], sources=[rabbitmq.source(Event)])
+    assert app.drain().unread_sources == 1
+    assert "is a stream" in source_of(app).error
 
-    def open_and_lose_an_ack(lease, alone):
-        reader = open_reader(lease, alone)
-        acknowledge = reader.acknowledge
 
-        def lossy():
-            if failures and reader._last_tag:
-                raise failures.pop()
-            acknowledge()
+def test_rabbitmq_heartbeats_do_not_pass_for_an_answer(rabbitmq, monkeypatch):
+    with closing(rabbitmq.source(Event).open(3, False)) as reader:
+        monkeypatch.setattr(rabbitmq.module, "TIMEOUT", 1.2)  # the server beats every half second
+        with pytest.raises(TimeoutError):
+            reader._channel.wait(amqp.spec.Queue.DeclareOk)
 
-        reader.acknowledge = lossy
-        return reader
 
-    source.open = open_and_lose_an_ack
-    handler, members = collector()
-    with running(build(handler, sources=[source])):
-        eventually(lambda: members and not failures)
-        channel.basic_publish(amqp.Message(b'{"n":2}'), routing_key=rabbitmq.name)
-        eventually(lambda: 2 in numbers(members))
-    assert numbers(members) == [1, 2]
+def test_rabbitmq_what_a_login_may_not_send_and_an_alarm(project, open_app):
+    """They share a test because a server is slow to start."""
+    rights = {"user": "guest", "vhost": "/", "read": ".*"}
+    url, control = servers.rabbitmq(
+        project,
+        permissions=[{**rights, "configure": ".*", "write": "^(?!amq.direct)"}],
+        topic_permissions=[{**rights, "exchange": "amq.topic", "write": "^allowed"}],
+    )
+    with closing(peers.RabbitMQ(url)) as peer:
+        peer.channel.queue_bind(peer.name, "amq.topic", "#")
+
+        def sending(exchange):
+            handler = peer.sender(
+                Event, lambda e: e.text, exchange=exchange, order_by=lambda e: 0, name="send"
+            )
+            return open_app("memory://", handler)
+
+        app = sending("amq.topic")
+        app.publish_many(Event(n, "secret" if n in (4, 7) else "allowed") for n in range(10))
+        assert app.drain() == thresher.Drained(handled=8, dead=2)
+        assert sent(peer) == [0, 1, 2, 3, 5, 6, 8, 9]
+        assert "ACCESS_REFUSED" in next(app.dead_letters.find()).error
+
+        forbidden = sending("amq.direct")
+        forbidden.publish_many(Event(n, "allowed") for n in range(3))
+        assert forbidden.drain() == thresher.Drained(left=3)
+        assert "ACCESS_REFUSED" in forbidden.status()["send"].last_error
+
+        control("set_vm_memory_high_watermark", "absolute", "1")
+        with running(app):
+            app.publish(Event(10, "allowed"))
+            eventually(lambda: "low on memory" in (app.status()["send"].last_error or ""))
+            control("set_vm_memory_high_watermark", "0.9")
+            eventually(lambda: app.status()["send"].pending == 0)
+        assert (set(sent(peer)), app.dead_letters.count()) == ({10}, 2)
 
 
 def test_rabbitmq_properties_that_the_client_cannot_read_cost_one_message(rabbitmq, build):
@@ -239,14 +346,69 @@ def test_kafka_keys_are_partitioned_as_java_does(kafka, build):
 
 
 def test_kafka_a_refused_request_is_sent_again_record_by_record(kafka, mocked, build):
-    errors = (ctypes.c_int * 1)(KafkaError.INVALID_RECORD)
-    produce = 0
-    kafka.mock.control("push_request_errors_array", produce, ctypes.c_size_t(1), errors)
+    kafka.refuse(KafkaError.INVALID_RECORD)
     client = {"linger.ms": 500, "message.timeout.ms": 20_000}
     app = build(kafka.sender(Event, key=lambda event: "one", client=client))
     app.publish_many(map(Event, range(3)))
     assert app.drain() == thresher.Drained(handled=3)
     assert sent(kafka) == [0, 1, 2]
+
+
+def test_kafka_a_keys_newest_comes_last_when_one_request_is_refused(kafka, mocked, build):
+    kafka.refuse(KafkaError.MSG_SIZE_TOO_LARGE)
+    client = {"linger.ms": 500, "batch.num.messages": 3, "message.timeout.ms": 20_000}
+    app = build(kafka.sender(Event, key=lambda e: "one", order_by=lambda e: 0, client=client))
+    app.publish_many(map(Event, [1, 2, 3, 4]))
+    assert app.drain() == thresher.Drained(handled=4)
+    assert sent(kafka)[-4:] == [1, 2, 3, 4]
+
+
+def test_kafka_a_partition_with_no_leader_holds_up_no_other(kafka, mocked, build, caplog):
+    for partition in range(kafka.PARTITIONS):
+        kafka.put(bodies([partition]), partition=partition)
+    kafka.mock.control("partition_set_leader", kafka.name.encode(), 0, -1)
+    handler, members = collector()
+    app = build(handler, sources=[kafka.source(Event)])
+    with running(app):
+        eventually(lambda: numbers(members) == [1])
+        assert "[0] have no leader" in caplog.text
+        kafka.mock.control("partition_set_leader", kafka.name.encode(), 0, 1)
+        eventually(lambda: numbers(members) == [1, 0])
+
+
+def test_kafka_a_drain_says_which_partition_it_could_not_read(kafka, mocked, build):
+    kafka.put(bodies([1]), partition=1)
+    kafka.mock.control("partition_set_leader", kafka.name.encode(), 0, -1)
+    app = build(collector()[0], sources=[kafka.source(Event)])
+    assert app.drain() == thresher.Drained(handled=1, unread_sources=1)
+    assert "partitions [0]" in source_of(app).error
+
+
+def test_nats_a_limit_on_pending_acks_is_kept_to(project, build):
+    with closing(peers.NATS(servers.nats(project, "limits { max_ack_pending: 10 }"))) as peer:
+        peer.put(bodies(range(100)))
+        app = build(collector()[0], sources=[peer.source(Event)])
+        assert app.drain() == thresher.Drained(handled=100)
+
+
+@pytest.mark.parametrize(("subjects", "unread"), [(["a"], 0), (["a", "b"], 1)])
+def test_nats_a_durable_may_list_its_subjects(nats, build, monkeypatch, subjects, unread):
+    consumer_info = JetStreamContext.consumer_info
+
+    async def as_a_list(*arguments):  # as a server does from 2.10, for a durable made with one
+        info = await consumer_info(*arguments)
+        info.config.filter_subject = None
+        info.config.filter_subjects = [f"{nats.name}.{subject}" for subject in subjects]
+        return info
+
+    subject = f"{nats.name}.a"
+    nats.run(
+        nats.jetstream.add_consumer(nats.name, durable_name="thresher", filter_subject=subject)
+    )
+    nats.put(bodies([1]), subject=subject)
+    monkeypatch.setattr(JetStreamContext, "consumer_info", as_a_list)
+    app = build(collector()[0], sources=[nats.source(Event, subject=subject)])
+    assert app.drain() == thresher.Drained(handled=1 - unread, unread_sources=unread)
 
 
 def test_nats_a_source_reads_one_subject(nats, build):
@@ -257,11 +419,15 @@ def test_nats_a_source_reads_one_subject(nats, build):
     assert numbers(members) == [1]
 
 
-def test_nats_a_consumer_without_acks_is_refused(nats, build):
-    nats.run(nats.jetstream.add_consumer(nats.name, durable_name="thresher", ack_policy="all"))
+@pytest.mark.parametrize(
+    ("config", "fault"),
+    [({"ack_policy": "all"}, "explicit acks"), ({"headers_only": True}, "headers only")],
+)
+def test_nats_a_consumer_that_would_lose_messages_is_refused(nats, build, config, fault):
+    nats.run(nats.jetstream.add_consumer(nats.name, durable_name="thresher", **config))
     app = build(collector()[0], sources=[nats.source(Event)])
     assert app.drain().unread_sources == 1
-    assert "explicit acks" in source_of(app).error
+    assert fault in source_of(app).error
 
 
 @pytest.mark.parametrize("limit", [{"max_batch": 7}, {"max_bytes": 2000}, {"max_expires": 10**7}])
@@ -307,18 +473,3 @@ def test_nats_a_subject_that_is_only_watched_holds_up_no_other(nats, build, monk
         eventually(lambda: app.status()[handler.name].pending == 1, timeout=30)
         assert app.status()[handler.name].state != "paused"
     assert (sent(nats), app.dead_letters.count()) == ([1, 3], 0)
-
-
-def test_nats_a_server_that_falls_silent_pauses_its_sender(nats, build, monkeypatch):
-    monkeypatch.setattr(nats.module, "TIMEOUT", 1)
-    handler = nats.sender(Event, lambda event: nats.name)
-    app = build(handler, rules=[thresher.On(Exception).dead_letter()])
-    with running(app):
-        app.publish(Event(0))
-        eventually(lambda: app.status()[handler.name].pending == 0)
-        nats.mute()
-        app.publish_many(map(Event, [1, 2]))
-        eventually(lambda: app.status()[handler.name].state == "paused")
-        nats.mend()
-        eventually(lambda: app.status()[handler.name].pending == 0)
-    assert (sent(nats), app.dead_letters.count()) == ([0, 1, 2], 0)

@@ -8,6 +8,8 @@ from thresher.core.errors import ConfigError
 
 # How long a broker may take to connect, answer or confirm before it counts as away.
 TIMEOUT = 10.0
+# The same for a wait that may follow a timeout, or hold up a worker that is stopping.
+GRACE = 2.0
 # Carries a sent message's id where the broker has no place of its own for one.
 ID_HEADER = "thresher-id"
 

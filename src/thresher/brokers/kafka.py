@@ -2,21 +2,27 @@
 
 import logging
 import operator
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any, Unpack
 from zlib import crc32
 
 from thresher import brokers
 from thresher.brokers import Outgoing, Record, Refused, SenderOptions, SourceOptions
-from thresher.brokers.common import ID_HEADER, TIMEOUT, check_names, extra
+from thresher.brokers.common import GRACE, ID_HEADER, TIMEOUT, check_names, extra
 from thresher.brokers.sending import Destination
 from thresher.core.errors import ConfigError
 from thresher.core.handlers import AnyHandler
+from thresher.worker.threads import start_thread
 
 with extra("kafka"):
     from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+
+log = logging.getLogger("thresher")
 
 TOMBSTONE = "It is a tombstone, and this letter's body is its key. Give the source a tombstone=."
 SHORTEST_SESSION = 6.0  # a broker's default for group.min.session.timeout.ms
@@ -119,11 +125,17 @@ class _Reader:
         self._subscribed = False
         self._paused: set[int] = set()
         self._offsets: dict[int, int] = {}  # to commit, by partition
+        self._ends: dict[int, int | None] | None = None  # None where no leader has told it yet
+        self._leaderless: set[int] = set()
+        self._busy = threading.Lock()
         self._consumer: Any = Consumer({**settings, "error_cb": self._note})
         try:
-            self._ends = self._find_ends()
+            self._find_leaders()
+            self._consumer.poll(0)
+            self._failure = None  # it is from before the cluster answered
         except BaseException:
-            self._consumer.close()
+            with suppress(TimeoutError):
+                self.close()
             raise
 
     def fetch(self, limit: int, wait: float) -> Sequence[Record]:
@@ -140,6 +152,10 @@ class _Reader:
         messages = [] if first is None else [first, *consumer.consume(max(limit - 1, 0), 0)]
         if self._failure:
             raise KafkaException(self._failure)
+        if messages:
+            self._heard_at = time.monotonic()
+        elif time.monotonic() > self._heard_at + TIMEOUT:
+            self._find_leaders()  # raises unless the topic is only idle
         records = []
         for message in messages:
             partition, offset, error = message.partition(), message.offset(), message.error()
@@ -159,7 +175,7 @@ class _Reader:
             return
         positions = [TopicPartition(self._topic, *position) for position in offsets.items()]
         try:
-            self._consumer.commit(offsets=positions, asynchronous=False)
+            self._within(TIMEOUT, self._consumer.commit, offsets=positions, asynchronous=False)
         except KafkaException as error:
             if error.args[0].code() not in _REBALANCED:
                 raise
@@ -167,15 +183,35 @@ class _Reader:
             self._offsets = {p: offset for p, offset in offsets.items() if p in kept}
 
     def caught_up(self) -> bool:
-        if self._ends:
-            asked = [TopicPartition(self._topic, partition) for partition in self._ends]
+        if self._ends is None:
+            self._ends = self._find_ends()
+        ends = self._ends
+        if asked := [TopicPartition(self._topic, p) for p, end in ends.items() if end]:
             for position in self._consumer.committed(asked, TIMEOUT):
-                if position.offset >= self._ends[position.partition]:
-                    del self._ends[position.partition]
-        return not self._ends
+                if position.offset >= ends[position.partition]:
+                    del ends[position.partition]
+        if ends and not any(ends.values()):  # all the others have been read
+            raise ConnectionError(f"No leader answers for the partitions {sorted(ends)}.")
+        return not ends
 
     def close(self) -> None:
-        self._consumer.close()
+        self._within(GRACE, self._consumer.close)
+
+    def _within(self, seconds: float, call: Callable[..., object], **arguments: Any) -> None:
+        """For the client's calls that take no timeout. One that is late goes on by itself."""
+        ended: Future[object] = Future()
+
+        def run() -> None:
+            with self._busy:  # a close must not free the consumer under a commit
+                try:
+                    ended.set_result(call(**arguments))
+                except Exception as error:
+                    ended.set_exception(error)
+
+        start_thread("kafka", run).join(seconds)
+        if not ended.done():
+            raise TimeoutError("Kafka did not answer.")
+        ended.result()
 
     def _pause(self) -> None:
         assigned = self._consumer.assignment()
@@ -204,24 +240,42 @@ class _Reader:
             try:
                 return self._consumer.list_topics(self._topic, wait).topics[self._topic]
             except KafkaException as error:
-                self._consumer.poll(0)
+                if not self._subscribed:  # or else a poll could take a record
+                    self._consumer.poll(0)
                 if self._failure or time.monotonic() > deadline:
                     raise KafkaException(self._failure or self._cause or error.args[0]) from None
-                wait *= 2
+                wait = min(2 * wait, max(deadline - time.monotonic(), 0.1))
 
-    def _find_ends(self) -> dict[int, int]:
-        """Where each partition that holds anything ends."""
+    def _find_leaders(self) -> dict[int, int]:
+        """The broker that leads each partition, or -1."""
         topic = self._find_topic()
         if topic.error:
             raise KafkaException(topic.error)
-        ends = {}
-        for partition in topic.partitions:
-            position = TopicPartition(self._topic, partition)
-            start, end = self._consumer.get_watermark_offsets(position, TIMEOUT)
-            if end > start:
-                ends[partition] = end
-        self._consumer.poll(0)
-        self._failure = None  # it is from before the cluster answered
+        self._heard_at = time.monotonic()
+        leaders = {number: partition.leader for number, partition in topic.partitions.items()}
+        leaderless = {number for number, leader in leaders.items() if leader < 0}
+        if leaderless == leaders.keys():
+            raise ConnectionError("No partition has a leader.")
+        if new := sorted(leaderless - self._leaderless):
+            log.warning("%s: the partitions %s have no leader, and must wait.", self._topic, new)
+        self._leaderless = leaderless
+        return leaders
+
+    def _find_ends(self) -> dict[int, int | None]:
+        """Where each partition that may hold anything ends."""
+        ends: dict[int, int | None] = {}
+        away = {-1}
+        for partition, leader in self._find_leaders().items():
+            marks = None
+            if leader not in away:
+                with suppress(KafkaException):
+                    position = TopicPartition(self._topic, partition)
+                    marks = self._consumer.get_watermark_offsets(position, TIMEOUT)
+            if marks is None:
+                away.add(leader)
+                ends[partition] = None
+            elif marks[1] > marks[0]:
+                ends[partition] = marks[1]
         return ends
 
     def _record(self, message: Any) -> Record:
@@ -249,6 +303,9 @@ class _Writer:
     def __init__(self, settings: dict[str, Any], key: Callable[[Any], Any] | None) -> None:
         self._producer: Any = Producer(settings)
         self._key = key
+        # The client reports each message once its own timeout is up, unless that is 0.
+        own = settings.get("delivery.timeout.ms", settings["message.timeout.ms"])
+        self._patience = (float(own) / 1000 or TIMEOUT) + GRACE
 
     def send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
         results: list[Exception | None] = [TimeoutError("Kafka did not answer.")] * len(messages)
@@ -274,12 +331,20 @@ class _Writer:
                 results[at] = _explain(error.args[0], shared=False)
             except Exception as error:
                 results[at] = Refused(f"It has no key of str, bytes or None: {error!r}")
-        self._producer.flush()  # message.timeout.ms bounds it
+        if self._producer.flush(self._patience):
+            raise TimeoutError("Kafka did not answer.")
+        if messages and all(map(_timed_out, results)):
+            # One topic may be in trouble. This raises if the cluster is.
+            self._producer.list_topics(messages[0].to, GRACE)
         return results
 
     def close(self) -> None:
         self._producer.purge()
         self._producer.flush(0)
+
+
+def _timed_out(result: Exception | None) -> bool:
+    return isinstance(result, KafkaException) and result.args[0].code() == KafkaError._MSG_TIMED_OUT
 
 
 def _explain(error: KafkaError, shared: bool) -> Exception:

@@ -17,7 +17,7 @@ import msgspec
 
 from thresher import brokers
 from thresher.brokers import Outgoing, Record, Refused, SenderOptions, SourceOptions
-from thresher.brokers.common import ID_HEADER, TIMEOUT, check_names, extra, public, split_url
+from thresher.brokers.common import GRACE, ID_HEADER, TIMEOUT, check_names, extra, public, split_url
 from thresher.brokers.sending import Destination
 from thresher.core.errors import ConfigError
 from thresher.core.handlers import AnyHandler
@@ -27,7 +27,7 @@ with extra("nats"):
     from nats.aio.client import Client
     from nats.aio.msg import Msg
     from nats.js import api
-    from nats.js.errors import NotFoundError
+    from nats.js.errors import APIError, NotFoundError
 
 T = TypeVar("T")
 
@@ -38,6 +38,7 @@ PULL_BYTES = 40 * 2**20
 # Statuses that only end a pull: no messages, its time is up, or it has met a limit.
 _PULL_ENDED = ("404", "408", "409")
 _TOO_LARGE = (10054, 10097)  # JetStream's codes for a message, and for its headers
+_TOO_MANY_PENDING = 10121  # and for a max_ack_pending above what a stream or an account allows
 # After this long without a confirmation, a sender asks whether any stream takes the subject.
 DOUBT = 0.5
 NO_STREAM = "No stream takes the subject, or its server is away."
@@ -77,7 +78,8 @@ def sender(
 ) -> AnyHandler:
     """A handler that publishes its messages to the stream that takes `subject`."""
     _, settings = _settings(url, client)
-    return brokers.sender("nats", partial(_Writer, settings), subject, message_type, **options)
+    writer = partial(_Writer, settings)
+    return brokers.sender("nats", writer, subject, message_type, drops_repeats=True, **options)
 
 
 def _settings(url: str, client: Mapping[str, Any] | None) -> tuple[str, dict[str, Any]]:
@@ -114,7 +116,8 @@ class _Connection:
     def close(self) -> None:
         try:
             if self._client.is_connected:
-                self._run(asyncio.wait_for(self._client.close(), TIMEOUT))
+                closing = self._loop.create_task(self._client.close())
+                self._run(asyncio.wait([closing], timeout=GRACE))
         finally:
             self._run(self._end_tasks())
             self._loop.close()
@@ -144,10 +147,11 @@ class _Connection:
         self._last_error = error
 
     async def _end_tasks(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        # The client swallows a cancellation while it waits to write, and then waits again.
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=0.01)
 
 
 class _Reader(_Connection):
@@ -206,25 +210,41 @@ class _Reader(_Connection):
         try:
             info = await self._jetstream.consumer_info(stream, durable)
         except NotFoundError:
-            info = await self._jetstream.add_consumer(stream, self._config)
+            info = await self._add_consumer()
         config = info.config
         if config.deliver_subject or config.ack_policy != api.AckPolicy.EXPLICIT:
             raise ConfigError(
                 f"{durable} is not a pull consumer with explicit acks. Use another durable=."
             )
-        if self._config.filter_subject not in (None, config.filter_subject):
-            raise ConfigError(f"{durable} was made for another subject. Use another durable=.")
+        if config.headers_only:
+            raise ConfigError(f"{durable} delivers headers only. Use another durable=.")
+        subject = self._config.filter_subject
+        if subject is not None and [subject] != (config.filter_subjects or [config.filter_subject]):
+            raise ConfigError(
+                f"{durable} was made for other subjects. Leave out subject= to read those, or use "
+                "another durable=."
+            )
         # The server refuses a pull past the consumer's limits, which the client's config omits.
         reply = await self._client.request(self._api("CONSUMER.INFO"), timeout=TIMEOUT)
         self._limits = json.loads(reply.data).get("config", {})
         self._inbox = self._client.new_inbox()
         await self._client.subscribe(self._inbox, cb=self._received)
 
+    async def _add_consumer(self) -> api.ConsumerInfo:
+        try:
+            return await self._jetstream.add_consumer(self._where[0], self._config)
+        except APIError as error:
+            if error.err_code != _TOO_MANY_PENDING:
+                raise
+        config = self._config.evolve(max_ack_pending=None)  # the server keeps to its own limit
+        return await self._jetstream.add_consumer(self._where[0], config)
+
     def _api(self, operation: str) -> str:
         return ".".join([api.DEFAULT_PREFIX, operation, *self._where])
 
     def _at_most(self, limit: str, wanted: int) -> int:
-        return min(wanted, self._limits.get(limit) or wanted)
+        most: int = self._limits.get(limit, 0)
+        return min(wanted, most) if most > 0 else wanted
 
     async def _pull(self, limit: int, wait: float) -> None:
         if limit and self._first_pull_at is None:
@@ -234,7 +254,8 @@ class _Reader(_Connection):
             self._first_pull_at = time.monotonic() + delay
         if not limit or time.monotonic() < (self._first_pull_at or 0):
             return await asyncio.sleep(wait)
-        self._wanted, self._status = self._at_most("max_batch", limit), {}
+        self._wanted = self._at_most("max_batch", self._at_most("max_ack_pending", limit))
+        self._status = {}
         self._pulled.clear()
         request = {
             "batch": self._wanted,
@@ -289,7 +310,9 @@ class _Writer(_Connection):
         await self._client.subscribe(f"{self._inbox}.*", cb=self._received)
 
     async def _send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
-        answers = [await self._publish(message) for message in messages]
+        publishing = asyncio.create_task(self._publish_all(messages))
+        await self._answers(publishing)  # the client waits for ever on a server that does not read
+        answers = publishing.result()
         asking = asyncio.create_task(self._fail_streamless(messages, answers))
         unanswered = await self._unanswered(*answers)
         asking.cancel()
@@ -317,6 +340,11 @@ class _Writer(_Connection):
                         answer.set_result(ConnectionError(NO_STREAM))
             except errors.Error:  # this login may not ask, so the wait runs its course
                 return
+
+    async def _publish_all(
+        self, messages: Sequence[Outgoing]
+    ) -> list[asyncio.Future[Exception | None]]:
+        return [await self._publish(message) for message in messages]
 
     async def _publish(self, message: Outgoing) -> asyncio.Future[Exception | None]:
         to, body, given, member = message

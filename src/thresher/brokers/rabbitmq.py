@@ -15,9 +15,9 @@ from urllib.parse import unquote
 
 from thresher import brokers
 from thresher.brokers import Outgoing, Record, Refused, SenderOptions, SourceOptions
-from thresher.brokers.common import TIMEOUT, check_names, extra, public, split_url
+from thresher.brokers.common import GRACE, TIMEOUT, check_names, extra, public, split_url
 from thresher.brokers.sending import Destination
-from thresher.core.errors import error_text
+from thresher.core.errors import ConfigError, error_text
 from thresher.core.handlers import AnyHandler
 
 with extra("rabbitmq"):
@@ -31,10 +31,13 @@ MAX_SHORT_TEXT = 255  # AMQP's limit on a message id or a routing key, in bytes
 PERSISTENT = 2
 FRAME = struct.Struct(">BHI")  # a frame begins with its type, channel and size
 CONTENT_HEADER = 2  # the type of the frame that holds a message's properties
+HEARTBEAT = 8  # the type of a frame that only says that the server is there
 # A quorum queue adds these when it delivers a message again.
 COUNTERS = ("x-delivery-count", "x-acquired-count")
 # RabbitMQ reads these as lists of routing keys, and closes the channel if one holds text.
 ROUTING_HEADERS = ("CC", "BCC")
+# How many routing keys a connection tries with care. Each costs a round trip, once.
+CAREFUL_KEYS = 100
 
 
 class Source(brokers.Source):
@@ -93,7 +96,10 @@ def _settings(url: str, client: Mapping[str, Any] | None) -> tuple[str, dict[str
 
 
 class _Frames:
-    """Reads in bulk. The client asks the socket nine times for each message."""
+    """Reads in bulk. The client asks the socket nine times a message, for a quarter of the rate.
+
+    It replaces a method of the client's, so pyproject.toml allows only the versions it has run on.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -117,17 +123,34 @@ class _Frames:
             self._buffer, self._at = buffer[self._at :] + received, 0
 
 
+class _Connection(amqp.Connection):  # type: ignore[misc]
+    """Every wait of the client's comes through `drain_events`, and most have no timeout."""
+
+    def drain_events(self, timeout: float | None = None) -> None:
+        usual = GRACE if self.is_closing else TIMEOUT
+        wait = usual if timeout is None else timeout
+        heard_at = time.monotonic()
+        while True:
+            with self.transport.having_timeout(wait):
+                frame = self.transport.read_frame()
+            if self.on_inbound_frame(frame):
+                return
+            if frame[0] != HEARTBEAT:
+                heard_at = time.monotonic()
+            elif time.monotonic() > heard_at + wait:
+                raise TimeoutError("RabbitMQ did not answer.")
+
+
 class _Channel:
     """A connection with one channel."""
 
     def __init__(self, settings: Mapping[str, Any], prepare: Callable[[], None]) -> None:
-        self._connection = amqp.Connection(**settings)
+        self._connection = _Connection(**settings)
         try:
             self._connection.connect()
-            self._connection.sock.settimeout(TIMEOUT)
+            self._connection.sock.settimeout(TIMEOUT)  # for writes
             self._connection.transport.read_frame = _Frames(self._connection.sock).read
-            self._channel = self._connection.channel()
-            self._channel.auto_decode = False
+            self._open_channel()
             prepare()
         except BaseException:
             self._connection.collect()
@@ -139,61 +162,71 @@ class _Channel:
         finally:
             self._connection.collect()
 
+    def _open_channel(self) -> None:
+        self._channel = self._connection.channel()
+        self._channel.auto_decode = False
+
 
 class _Reader(_Channel):
+    """It cancels its consumer only while the window of unacknowledged deliveries is full.
+
+    At any other time some may be on their way. A quorum queue takes those back, counts that
+    against their delivery limit, and may put them behind all the rest.
+    """
+
     def __init__(self, settings: Mapping[str, Any], queue: str, patience: float) -> None:
         self._queue = queue
         self._patience = patience
         self._waiting_since: float | None = None
         self._consumer: str | None = None
         self._prefetch = 0
+        self._stopping = False  # acknowledgements are held back, to let the window fill
         self._records: list[Record] = []
         self._fault: str | None = None  # of the delivery that is being read
         self._last_tag = self._fetched_tag = self._acknowledged_tag = 0
+        self._heard_at = time.monotonic()
         super().__init__({**settings, "frame_handler": self._guard}, self._find_end)
 
     def fetch(self, limit: int, wait: float) -> Sequence[Record]:
-        # A delivery that waited unacknowledged in a long pause would meet consumer_timeout.
-        if not limit or 2 * limit > self._prefetch:  # a consumer's prefetch cannot be changed
-            self._cancel()
-        if limit and not self._consumer and self._may_consume():
-            self._prefetch = 2 * limit  # the next fetch arrives while this one is being stored
-            self._channel.basic_qos(0, self._prefetch, False)
-            self._consumer = self._channel.basic_consume(self._queue, callback=self._delivered)
-        transport, on_frame = self._connection.transport, self._connection.on_inbound_frame
-        with suppress(TimeoutError):
-            self._connection.drain_events(LULL if self._records else wait)
-            until = time.monotonic() + GATHER
-            with transport.having_timeout(LULL):
-                while len(self._records) < limit and time.monotonic() < until:
-                    on_frame(transport.read_frame())
+        self._stopping = bool(self._consumer and not limit)
+        if self._stopping:  # a delivery left unacknowledged in a pause would meet consumer_timeout
+            self._stop_consuming()
+        else:
+            if limit and not self._consumer and self._may_consume():
+                self._consume(2 * limit)  # the next fetch arrives while this one is being stored
+            self._gather(limit, wait)
+            if 2 * limit > self._prefetch:  # a consumer's prefetch cannot be changed
+                self._cancel_if_full()
+        if self._records:
+            self._heard_at = time.monotonic()
+        elif time.monotonic() > self._heard_at + TIMEOUT:
+            self._look()  # raises unless the queue is only idle
         self._connection.heartbeat_tick()
         records, self._records, self._fetched_tag = self._records, [], self._last_tag
         return records
 
     def acknowledge(self) -> None:
-        if self._fetched_tag > self._acknowledged_tag:
+        if self._fetched_tag > self._acknowledged_tag and not self._stopping:
             self._channel.basic_ack(self._fetched_tag, multiple=True)
             self._acknowledged_tag = self._fetched_tag
 
     def caught_up(self) -> bool:
         # Tags count this channel's deliveries. If others took some, the queue runs empty instead.
-        if self._acknowledged_tag < self._end and self._look().message_count:
-            return False
-        self._cancel()  # its reply comes behind every delivery that is on its way
-        return self._acknowledged_tag >= min(self._end, self._last_tag)
-
-    def close(self) -> None:
-        try:
-            self._cancel()
-        finally:
-            super().close()
+        if self._acknowledged_tag >= self._end:
+            return True
+        return self._is_empty() and self._acknowledged_tag == self._last_tag
 
     def _find_end(self) -> None:
         self._end: int = self._look().message_count
 
     def _look(self) -> Any:
-        return self._channel.queue_declare(self._queue, passive=True)
+        found = self._channel.queue_declare(self._queue, passive=True)
+        self._heard_at = time.monotonic()
+        return found
+
+    def _is_empty(self) -> bool:
+        """The second answer comes behind the deliveries that had left the queue by the first."""
+        return not (self._look().message_count or self._look().message_count)
 
     def _may_consume(self) -> bool:
         """Where order matters, let RabbitMQ notice a dead consumer and take back what it holds."""
@@ -203,10 +236,58 @@ class _Reader(_Channel):
         self._patience = 0
         return True
 
-    def _cancel(self) -> None:
-        consumer, self._consumer = self._consumer, None
-        if consumer:
-            self._channel.basic_cancel(consumer)
+    def _consume(self, prefetch: int) -> None:
+        self._prefetch = prefetch
+        self._channel.basic_qos(0, prefetch, False)
+        try:
+            # This is a queue's default priority. A stream, which has none, refuses it.
+            self._consumer = self._channel.basic_consume(
+                self._queue, callback=self._delivered, arguments={"x-priority": 0}
+            )
+        except amqp.PreconditionFailed as error:
+            if "rabbit_stream_queue" not in str(error):
+                raise
+            raise ConfigError(
+                f"{self._queue} is a stream, which keeps no reader's place, so messages would be "
+                "skipped. Read a classic or quorum queue that has the same bindings."
+            ) from None
+
+    def _gather(self, limit: int, wait: float) -> None:
+        transport, on_frame = self._connection.transport, self._connection.on_inbound_frame
+        with suppress(TimeoutError):
+            self._connection.drain_events(LULL if self._records else wait)
+            until = time.monotonic() + GATHER
+            with transport.having_timeout(LULL):
+                while len(self._records) < limit and time.monotonic() < until:
+                    on_frame(transport.read_frame())
+
+    def _cancel_if_full(self) -> None:
+        if self._consumer and self._last_tag - self._acknowledged_tag >= self._prefetch:
+            self._channel.basic_cancel(self._consumer)
+            self._consumer, self._stopping = None, False
+
+    def _stop_consuming(self) -> None:
+        """Either it has stopped when this returns, or there are more records to store first."""
+        give_up_at = time.monotonic() + GRACE  # the queue may be serving another consumer only
+        while True:
+            self._gather(self._prefetch, LULL)
+            self._cancel_if_full()
+            if self._records or not self._consumer:
+                return
+            if self._is_empty() or time.monotonic() > give_up_at:
+                break
+        if not self._records:
+            # The window will not fill. Unlike a cancel, a close keeps a latecomer's place.
+            self._stopping = False
+            self.acknowledge()
+            self._close_channel()
+
+    def _close_channel(self) -> None:
+        self._channel.close()
+        self._open_channel()
+        self._end -= self._acknowledged_tag
+        self._consumer = self._fault = None
+        self._last_tag = self._acknowledged_tag = 0
 
     def _delivered(self, message: Any) -> None:
         properties, delivery = message.properties, message.delivery_info
@@ -264,7 +345,8 @@ class _Writer(_Channel):
         self._results: list[Exception | None] = []
         self._unconfirmed: dict[int, int] = {}  # positions, by tag
         self._returnable: dict[tuple[str, str, bytes], deque[int]] = {}
-        super().__init__(settings, self._confirm)
+        self._allowed: set[str] = set()  # routing keys that this login is known to be allowed
+        super().__init__({**settings, "on_blocked": self._blocked}, self._confirm)
         self._channel.events["basic_ack"].add(partial(self._answered, None))
         full = ConnectionError("RabbitMQ did not accept it. The queue may be full.")
         self._channel.events["basic_nack"].add(partial(self._answered, full))
@@ -276,15 +358,31 @@ class _Writer(_Channel):
         sent = 0
         try:
             for message in messages:
+                # A key that is forbidden closes the channel, and the confirmations still to come
+                # are lost. The messages ahead of it would then be repeated.
+                careful = self._exchange and len(self._allowed) < CAREFUL_KEYS
+                if careful and message.to not in self._allowed:
+                    self._await_confirmations()
                 self._publish(sent, message)
+                if careful:
+                    self._allowed.add(message.to)
                 sent += 1
-            while self._unconfirmed:
-                self._connection.drain_events(TIMEOUT)
-        except amqp.PreconditionFailed as error:  # as for a message that is too large
+            self._await_confirmations()
+        except (amqp.PreconditionFailed, amqp.AccessRefused) as error:  # too large, or forbidden
+            if isinstance(error, amqp.AccessRefused) and "access to topic" not in str(error):
+                raise  # the whole exchange is forbidden, which is no message's fault
+            self._allowed -= {messages[at].to for at in self._unconfirmed.values()}
             for at in [*self._unconfirmed.values(), *range(sent, len(messages))]:
                 self._results[at] = Refused(f"RabbitMQ refused it: {error}", shared=True)
             self._confirm()  # the client has opened the channel again
         return self._results
+
+    def _await_confirmations(self) -> None:
+        while self._unconfirmed:
+            self._connection.drain_events()
+
+    def _blocked(self, reason: str) -> None:
+        raise ConnectionError("RabbitMQ is blocking publishers. It is low on memory or disk space.")
 
     def _confirm(self) -> None:
         self._channel.confirm_select()

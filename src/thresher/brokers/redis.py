@@ -1,15 +1,18 @@
 """Redis Streams, through a consumer group."""
 
+import re
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
+from urllib.parse import parse_qsl, urlencode
 
 from thresher import brokers
 from thresher.brokers import Outgoing, Record, Refused, SenderOptions, SourceOptions
 from thresher.brokers.common import ID_HEADER, TIMEOUT, check_names, extra, public, split_url
 from thresher.brokers.sending import Destination
+from thresher.core.errors import ConfigError
 from thresher.core.handlers import AnyHandler
 
 with extra("redis"):
@@ -24,6 +27,8 @@ CONSUMER = "thresher"
 # deleted and made again from the one before, though its entries may have the same ids.
 MARKER = b"thresher-marker-"
 TRIMMED = "The entry was trimmed from the stream before it was acknowledged. It may be lost."
+# Any other error in adding an entry is about the whole server: its memory, its disk or its role.
+ONE_STREAMS_FAULT = re.compile(r"WRONGTYPE|permissions to access|exhausted the last possible ID")
 
 
 class Source(brokers.Source):
@@ -66,16 +71,18 @@ def sender(
 
 
 def _connector(url: str, client: Mapping[str, Any] | None) -> tuple[str, Callable[[], Any]]:
-    address = public(split_url(url, "redis", "rediss", "unix"))
-    settings = {
-        "socket_timeout": TIMEOUT,
-        "socket_connect_timeout": TIMEOUT,
-        **(client or {}),
+    parts = split_url(url, "redis", "rediss", "unix")
+    required = {
         "protocol": 2,
         "decode_responses": False,
         "retry": Retry(NoBackoff(), 0),  # a read that is repeated unseen would skip entries
     }
-    return address, partial(redis.Redis.from_url, url, **settings)
+    timeouts = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
+    settings = {**timeouts, **(client or {}), **required}
+    # The client lets a URL's options win over its arguments.
+    query = urlencode([pair for pair in parse_qsl(parts.query) if pair[0] not in required])
+    url = f"{url.partition('?')[0]}?{query}"
+    return public(parts), partial(redis.Redis.from_url, url, **settings)
 
 
 class _Reader:
@@ -100,10 +107,11 @@ class _Reader:
         self._cursor = b"0-0"
         self._sweep_at = 0.0
         try:
-            self._run("XGROUP", "CREATE", stream, group, "0", "MKSTREAM")
+            self._run("XPENDING", stream, group, "-", "+", 1)
         except redis.ResponseError as error:
-            if "BUSYGROUP" not in str(error):
+            if "NOGROUP" not in str(error):
                 raise
+            self._create_group()  # only then, for a server at maxmemory refuses it in any case
         self._marker()
         newest = self._run("XREVRANGE", stream, "+", "-", "COUNT", 1)
         self._end = newest[0][0] if newest else b"0-0"
@@ -135,6 +143,13 @@ class _Reader:
     def close(self) -> None:
         self._redis.close()
 
+    def _create_group(self) -> None:
+        try:
+            self._run("XGROUP", "CREATE", *self._where, "0", "MKSTREAM")
+        except redis.ResponseError as error:
+            if "BUSYGROUP" not in str(error):
+                raise
+
     def _read(self, limit: int, wait: float) -> list[Any]:
         stream, group = self._where
         reply = self._run(
@@ -149,11 +164,13 @@ class _Reader:
                 "XAUTOCLAIM", *self._where, CONSUMER, int(self._min_idle * 1000), self._cursor,
                 "COUNT", limit,
             )  # fmt: skip
+            if not deleted:  # it would not name a trimmed entry, which stays pending for ever
+                raise ConfigError("A source needs Redis 7 or later. Upgrade the server.")
             if self._cursor == b"0-0":
                 self._min_idle = self._lease
                 self._sweep_at = time.monotonic() + min(self._lease / 4, 2)
-            trimmed = [(entry_id, None) for ids in deleted for entry_id in ids]
-            if found := [*trimmed, *filter(None, entries)]:
+            trimmed = [(entry_id, None) for entry_id in deleted[0]]
+            if found := [*trimmed, *entries]:
                 return found
         return []
 
@@ -176,7 +193,11 @@ class _Reader:
             if markers := [name for name in names if name.startswith(MARKER)]:
                 return str(min(markers).removeprefix(MARKER).decode())
             marker = MARKER + secrets.token_hex(4).encode()
-            self._run("XGROUP", "CREATECONSUMER", *self._where, marker)
+            try:
+                self._run("XGROUP", "CREATECONSUMER", *self._where, marker)
+            except redis.OutOfMemoryError:  # reading its empty history makes it too
+                stream, group = self._where
+                self._run("XREADGROUP", "GROUP", group, marker, "STREAMS", stream, "0")
 
 
 class _Writer:
@@ -191,10 +212,15 @@ class _Writer:
             if self._field not in headers:
                 fields = {self._field: body, **headers, ID_HEADER: member.id}
                 pipeline.xadd(to, fields, maxlen=self._maxlen)
-        replies = iter(pipeline.execute(raise_on_error=False))
+        added = pipeline.execute(raise_on_error=False)
+        if added and all(isinstance(reply, Exception) for reply in added):
+            for error in added:
+                if not ONE_STREAMS_FAULT.search(str(error)):
+                    raise error  # after a failover, a new connection may reach the new primary
+        replies = iter(added)
         clash = Refused(f"A header is named {self._field!r}, as the body's field is. Rename it.")
         results = [clash if self._field in m.headers else next(replies) for m in messages]
-        # Redis has no objection to a message, only to its own state: memory, a role, a key's type.
+        # Redis has no objection to a message, only to its own state or a stream's.
         return [result if isinstance(result, Exception) else None for result in results]
 
     def close(self) -> None:

@@ -1,21 +1,26 @@
 """A sender is a batch handler that publishes its items, and settles those that are confirmed."""
 
+import logging
 import os
 import threading
 import time
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
+from typing import Any, NamedTuple, Protocol, TypedDict, TypeGuard, Unpack
 
 from thresher.core.codec import codec_for
 from thresher.core.context import BatchContext, Outcome
-from thresher.core.errors import ConfigError, ThresherError, error_text
+from thresher.core.errors import ConfigError, ThresherError, error_text, printable
 from thresher.core.handlers import AnyHandler, KeyFunction, batch
+from thresher.core.keys import encode_key
 from thresher.core.messages import Envelope
 from thresher.core.rules import RetryLater, Rule
 from thresher.core.signatures import choices
 from thresher.core.times import Duration
+
+log = logging.getLogger("thresher")
 
 FIRST_PAUSE = 0.25
 MAX_PAUSE = 15.0
@@ -50,7 +55,8 @@ class Writer(Protocol):
         """Publish in order, and wait for the broker's word on each.
 
         That is None if it is confirmed, `Refused`, or another error if it may pass later. Raise
-        if the broker is away: the sender then pauses, and uses a new connection.
+        if the broker is away, silent or takes nothing at all: the sender then pauses, and uses a
+        new connection.
         """
 
     def close(self) -> None: ...
@@ -78,9 +84,15 @@ def sender(
     to: Destination,
     message_type: Any,
     /,
+    *,
+    drops_repeats: bool = False,
     **options: Unpack[SenderOptions],
 ) -> AnyHandler:
-    """A handler that sends each `message_type` to `to`, which may be a function of the message."""
+    """A handler that sends each `message_type` to `to`, which may be a function of the message.
+
+    `drops_repeats` says that the broker ignores a message that is sent again. A key's order cannot
+    then be mended afterwards, so each `send` holds at most one message of an `order_by` key.
+    """
     if unknown := options.keys() - SenderOptions.__optional_keys__:
         raise ConfigError(
             f"A sender has no option {min(unknown)!r}. Every sender takes "
@@ -92,7 +104,8 @@ def sender(
     if not (isinstance(to, str) or callable(to)):
         raise ConfigError("A sender's destination is a str, or a function of the message.")
     rest: dict[str, Any] = {"size": 500, "max_wait": 0, **options}
-    sending = _Sending(connect, to, rest.pop("encode", None), rest.pop("tenant_header", None))
+    encode, tenant_header = rest.pop("encode", None), rest.pop("tenant_header", None)
+    sending = _Sending(connect, to, encode, tenant_header, rest.get("order_by"), drops_repeats)
     # Not every class of a union is named, or adding one would strand the queue.
     parts = [broker, to if isinstance(to, str) else "", classes[0].__name__]
     rest["name"] = rest.get("name") or ".".join(filter(None, parts))
@@ -108,6 +121,55 @@ def sender(
 def _as_json(message: object) -> bytes:
     cls: type = type(message)
     return codec_for(cls).encode(message)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error_text(error)}"
+
+
+def _may_pass(result: Exception | None) -> TypeGuard[Exception]:
+    return result is not None and not isinstance(result, Refused)
+
+
+def _send_together(
+    writer: Writer, messages: list[Outgoing], keys: list[str | None]
+) -> list[Exception | None]:
+    """Whatever is sent again is followed by its key's later messages, so the newest comes last.
+
+    For a message that is to be retried in another call, `Outcome.retry` sees to that.
+    """
+    results = list(writer.send(messages))
+    sent_again: set[str | None] = set()
+    for at, (result, key) in enumerate(zip(results, keys, strict=True)):
+        in_doubt = isinstance(result, Refused) and result.shared and len(messages) > 1
+        if in_doubt or (result is None and key in sent_again):
+            [results[at]] = writer.send([messages[at]])
+            if key is not None and results[at] is None:
+                sent_again.add(key)
+    return results
+
+
+def _send_in_turns(
+    writer: Writer, messages: list[Outgoing], keys: list[str | None]
+) -> list[Exception | None]:
+    """The first message of every key, then the second, and so on. A key stops at a failure."""
+    turns: dict[int, list[int]] = defaultdict(list)
+    counts: Counter[str | None] = Counter()
+    for at, key in enumerate(keys):
+        turns[counts[key]].append(at)
+        counts[key] += key is not None
+    results: list[Exception | None] = [None] * len(messages)
+    failed: dict[str | None, Exception] = {}
+    for turn in turns.values():
+        for at in turn:
+            results[at] = failed.get(keys[at])
+        if going := [at for at in turn if results[at] is None]:
+            answers = _send_together(writer, [messages[at] for at in going], [None] * len(going))
+            for at, answer in zip(going, answers, strict=True):
+                results[at] = answer
+                if _may_pass(answer):
+                    failed[keys[at]] = answer
+    return results
 
 
 class _Connection:
@@ -132,6 +194,8 @@ class _Sending:
         to: Destination,
         encode: Callable[[Any], bytes] | None,
         tenant_header: str | None,
+        order_by: KeyFunction | None,
+        drops_repeats: bool,
     ) -> None:
         if encode is not None and not callable(encode):
             raise ConfigError("A sender's encode takes a function from a message to bytes.")
@@ -139,24 +203,32 @@ class _Sending:
         self._to = to
         self._encode = encode or _as_json
         self._tenant_header = tenant_header
+        self._order_by = order_by
+        self._deliver = _send_in_turns if drops_repeats else _send_together
         self._thread = threading.local()
         self._pause = FIRST_PAUSE
 
     def handle(self, items: list[Any], context: BatchContext, outcome: Outcome) -> None:
         members = {id(member.message): member for member in context.members}
-        messages = []
+        messages, keys = [], []
         for item in items:
             try:
+                key = encode_key(self._order_by(item)) if self._order_by else None
                 messages.append(self._outgoing(members[id(item)]))
+                keys.append(key)
             except Exception as error:
                 outcome.dead_letter(item, error)
         if not messages:
             return
-        results = self._send(messages)
-        failures = [r for r in results if r is not None and not isinstance(r, Refused)]
-        # Where destinations vary, one that is in trouble must not hold up the others.
-        if len(failures) == len(messages) and isinstance(self._to, str):
-            raise self._outage(failures[0])
+        results = self._send(messages, keys)
+        if failures := list(filter(_may_pass, results)):
+            # Where destinations vary, one that is in trouble must not hold up the others.
+            if len(failures) == len(messages) and isinstance(self._to, str):
+                raise self._outage(failures[0])
+            cause = printable(_describe(failures[0]))
+            log.warning(
+                "%s: %d to be sent again, the first for %s", context.handler, len(failures), cause
+            )
         self._pause = FIRST_PAUSE
         for message, result in zip(messages, results, strict=True):
             if isinstance(result, Refused):
@@ -178,17 +250,14 @@ class _Sending:
                 headers[self._tenant_header] = member.tenant
         return Outgoing(to, body, headers, member)
 
-    def _send(self, messages: list[Outgoing]) -> list[Exception | None]:
+    def _send(self, messages: list[Outgoing], keys: list[str | None]) -> list[Exception | None]:
         connection: _Connection | None = vars(self._thread).pop("connection", None)
         if connection and time.monotonic() > connection.used_at + MAX_IDLE:
             connection.close()
             connection = None
         try:
             connection = connection or _Connection(self._connect())
-            results = list(connection.writer.send(messages))
-            for at, result in enumerate(results):
-                if isinstance(result, Refused) and result.shared and len(messages) > 1:
-                    [results[at]] = connection.writer.send([messages[at]])
+            results = self._deliver(connection.writer, messages, keys)
         except Exception as error:
             if connection:
                 connection.close()
@@ -200,6 +269,6 @@ class _Sending:
     def _outage(self, error: Exception) -> RetryLater:
         """A pause, which no rule or probe can turn into a death."""
         pause = RetryLater(self._pause, all_scopes=True)
-        pause.args = (f"the broker confirms nothing: {type(error).__name__}: {error_text(error)}",)
+        pause.args = (f"the broker confirms nothing: {_describe(error)}",)
         self._pause = min(2 * self._pause, MAX_PAUSE)
         return pause

@@ -31,13 +31,17 @@ class Record(Struct, gc=False):
 
 
 class Reader(Protocol):
-    """One connection, used by one thread. After any method raises, it is closed and replaced."""
+    """One connection, used by one thread. After any method raises, it is closed and replaced.
+
+    No method may wait for ever: raise if the broker does not answer.
+    """
 
     def fetch(self, limit: int, wait: float) -> Sequence[Record]:
         """About `limit` records at most, in order. If there are none, wait `wait` seconds for one.
 
         A `limit` of 0 means that the store is full: keep the connection alive, ask the broker for
-        nothing more, and return what it has sent already.
+        nothing more, and return what it has sent already. Before a clean `close`, it is called
+        so until it returns nothing.
         """
 
     def acknowledge(self) -> None:

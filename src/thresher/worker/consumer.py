@@ -26,6 +26,7 @@ FIRST_FETCH = 500
 LARGEST_FETCH = 2_000
 FETCH_BYTES = 16 * 2**20
 WAIT = 0.2  # for a record; also how soon a consumer sees that it is to stop
+SHORT_WAIT = 0.02
 FIRST_BACKOFF = 0.1
 MAX_BACKOFF = 15.0
 STEADY = 3.0  # an idle connection that has lasted this long ends the backoff
@@ -93,7 +94,11 @@ class SourceConsumer:
         try:
             reader = self._source.open(self._context.lease, self._alone)
             try:
-                return self._read(reader)
+                done = self._read(reader)
+                if self._state != "standby":
+                    with suppress(Exception):  # then the broker delivers them again
+                        self._store_sent_ahead(reader)
+                return done
             finally:
                 with suppress(Exception):
                     reader.close()
@@ -111,7 +116,7 @@ class SourceConsumer:
             records: Sequence[Record] = ()
             if self._with_store(self._take_turn, limit):
                 has_fetched = True
-                records = reader.fetch(limit, 0.02 if draining or not limit else WAIT)
+                records = reader.fetch(limit, SHORT_WAIT if draining or not limit else WAIT)
                 if records:
                     self._store(records)
                 reader.acknowledge()
@@ -141,6 +146,13 @@ class SourceConsumer:
             if now > moved_at + 2 * self._context.lease + DRAIN_STALL:
                 return self._give_up("its records are held by another consumer")
         return False
+
+    def _store_sent_ahead(self, reader: Reader) -> None:
+        """Give nothing back on a clean stop: some brokers drop what comes back too often."""
+        while records := reader.fetch(0, SHORT_WAIT):
+            self._store(records)
+            reader.acknowledge()
+        reader.acknowledge()
 
     def _store(self, records: Sequence[Record]) -> None:
         self._storing = True
