@@ -96,6 +96,13 @@ def _settings(url: str, client: Mapping[str, Any] | None) -> tuple[str, dict[str
     return address, settings
 
 
+def _start(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task that may be given up on. asyncio would log an error of its that nobody has read."""
+    task = asyncio.create_task(coroutine)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
+
+
 class _Connection:
     """The client is asynchronous, so it gets a loop of its own, which runs during each call."""
 
@@ -115,11 +122,8 @@ class _Connection:
 
     def close(self) -> None:
         try:
-            if self._client.is_connected:
-                closing = self._loop.create_task(self._client.close())
-                self._run(asyncio.wait([closing], timeout=GRACE))
+            self._run(self._hang_up())
         finally:
-            self._run(self._end_tasks())
             self._loop.close()
 
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -146,7 +150,9 @@ class _Connection:
     async def _note(self, error: Exception) -> None:
         self._last_error = error
 
-    async def _end_tasks(self) -> None:
+    async def _hang_up(self) -> None:
+        if self._client.is_connected:
+            await asyncio.wait([_start(self._client.close())], timeout=GRACE)
         # The client swallows a cancellation while it waits to write, and then waits again.
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
@@ -283,7 +289,7 @@ class _Reader(_Connection):
         (*others, last), self._messages = self._messages, []
         for message in others:
             await message.ack()
-        confirmed = asyncio.create_task(last.ack_sync(TIMEOUT))  # a plain ack is not
+        confirmed = _start(last.ack_sync(TIMEOUT))  # a plain ack is not
         await self._answers(confirmed)
         confirmed.result()
 
@@ -310,10 +316,10 @@ class _Writer(_Connection):
         await self._client.subscribe(f"{self._inbox}.*", cb=self._received)
 
     async def _send(self, messages: Sequence[Outgoing]) -> list[Exception | None]:
-        publishing = asyncio.create_task(self._publish_all(messages))
+        publishing = _start(self._publish_all(messages))
         await self._answers(publishing)  # the client waits for ever on a server that does not read
         answers = publishing.result()
-        asking = asyncio.create_task(self._fail_streamless(messages, answers))
+        asking = _start(self._fail_streamless(messages, answers))
         unanswered = await self._unanswered(*answers)
         asking.cancel()
         self._waiting.clear()
