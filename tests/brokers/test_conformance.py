@@ -191,11 +191,18 @@ def test_pulling_stops_at_max_pending_and_resumes(broker, build):
 
 
 def test_order_is_kept_under_back_pressure(broker, build):
-    broker.put(bodies(range(1500)))
-    handler, members = collector(size=20, order_by=lambda event: 0)
-    app = build(handler, sources=[broker.source(Event, max_pending=200)])
-    assert app.drain() == thresher.Drained(handled=1500)
-    assert numbers(members) == list(range(1500))
+    seen = []
+
+    @thresher.batch(size=300, max_wait=0, order_by=lambda event: 0)
+    def collect(items: list[Event]):
+        if len(seen) < 900:  # the source is stopped again and again, at full speed
+            eventually(lambda: source_of(app).state == "full")
+        seen.extend(item.n for item in items)
+
+    broker.put(bodies(range(2000)))
+    app = build(collect, sources=[broker.source(Event, max_pending=500)])
+    assert app.drain() == thresher.Drained(handled=2000)
+    assert seen == list(range(2000))
 
 
 def test_a_drain_ends_when_its_scope_is_down_and_the_store_is_full(broker, build):
