@@ -68,7 +68,7 @@ def test_a_file_and_standard_input_read_as_a_clean_file_does(shop, cli, tmp_path
         (b'{"number": 2} {"number": 3}', "trailing"),
         (b"[]", "one whole JSON object"),
         (b'{"number": 2, "note": "\xe9"}', "not UTF-8"),
-        (b'{"number": 2, "x": ' + b"[" * 100_000, "nested too deeply"),
+        (b'{"number": 2, "x": ' + b"[" * 2_000_000, "nested too deeply"),
         (b'{"number": 2, "x": NaN}', "JSON has no NaN"),
         (b'{"number": -Infinity}', "JSON has no -Infinity"),
         (b'{"number": 0}', "ZeroDivisionError"),

@@ -288,6 +288,6 @@ def test_an_app_used_before_a_fork_works_in_every_process(site):
         assert [os.wait()[1] for _ in range(3)] == [0, 0, 0]
         """,
     )
-    result = site.project.run(sys.executable, "forking.py")
+    result = site.project.run(sys.executable, "-Wignore:This process", "forking.py")  # has threads
     assert (result.returncode, result.stderr) == (0, "")
     assert site.app.drain().handled == 62

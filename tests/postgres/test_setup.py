@@ -128,7 +128,7 @@ def test_an_app_used_before_a_fork_works_on_both_sides(project, postgres_url):
         """,
     )
     url = postgres.with_option(postgres_url, "application_name=forks")
-    result = project.run(sys.executable, "forks.py", url)
+    result = project.run(sys.executable, "-Wignore:This process", "forks.py", url)  # has threads
     assert (result.stdout, result.stderr) == ("80\n", "")
 
 

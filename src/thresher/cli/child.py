@@ -125,6 +125,10 @@ class _Child(Observer):
     def keep_in_touch(self) -> None:
         with suppress(OSError):
             while not self._pipe.poll(PULSE_INTERVAL):  # the supervisor never writes, only dies
+                if self._session and self._session.is_stalled():
+                    logging.getLogger("thresher").error("This worker is stuck here, and is ending:")
+                    faulthandler.dump_traceback()
+                    os._exit(1)
                 self._pulse()
                 if self._session:
                     # This fires even if a handler never lets go of the interpreter.

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import click
 import msgspec
@@ -47,8 +47,7 @@ def report(as_json: bool, sentence: str, **facts: object) -> None:
 def progress_bar(description: str, total: int | None) -> Iterator[Callable[..., None]]:
     """Gives a function that takes `Progress.update`'s keywords. Only a terminal shows the bar."""
     errors = Console(stderr=True)
-    with Progress(
-        console=errors, disable=not errors.is_terminal, transient=True, redirect_stdout=False
-    ) as progress:
+    progress = Progress(console=errors, transient=True, redirect_stdout=False)
+    with progress if errors.is_terminal else nullcontext():
         task = progress.add_task(description, total=total)
         yield lambda **changes: progress.update(task, **changes)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import click
@@ -35,7 +36,8 @@ def run(spec: str, processes: int, drain: bool, give_up: bool, log_level: str) -
     console = Console(stderr=True)
     show_bar = drain and console.is_terminal
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not show_bar, transient=True) as progress:
+    progress = Progress(*columns, console=console, transient=True)
+    with progress if show_bar else nullcontext():
         log_to(logging.StreamHandler(), log_level)  # in here, it writes above the bar
         options = child.Options(spec, Mode(drain, give_up), log_level, forward_logs=show_bar)
         display = _Terminal(progress, processes)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -17,6 +18,9 @@ log = logging.getLogger("thresher")
 
 
 T = TypeVar("T")
+
+# Longer than any wait for the store. A handler's `timeout` comes on top, for it may block the loop.
+STALL_LIMIT = 600.0
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
@@ -43,6 +47,7 @@ class Session:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self._stopping = False
+        self._looped_at = time.monotonic()
         self._result: Future[None] = Future()
         self._result.set_running_or_notify_cancel()
         self._ended = asyncio.wrap_future(self._result)
@@ -53,12 +58,19 @@ class Session:
         self._stopping = True
         self.worker.stop()
 
+    def is_stalled(self) -> bool:
+        """Whether the dispatcher or the event loop has stood still, while `wait` is awaited."""
+        timeout = max((handler.timeout for handler in self.worker.context.handlers), default=0)
+        moved_at = min(self._looped_at, self.worker.stepped_at)
+        return not self._ended.done() and time.monotonic() > moved_at + STALL_LIMIT + timeout
+
     async def wait(self) -> None:
         """Until the worker ends, or is stopping with only hung calls left.
 
         Those keep their threads and their leases, and are settled if they ever return.
         """
         while not self._ended.done():
+            self._looped_at = time.monotonic()
             await asyncio.wait([self._ended], timeout=0.25 if self._stopping else 1)
             hung = self.worker.hung_calls() if self._stopping else []
             if hung and len(hung) == len(self.worker.calls()):

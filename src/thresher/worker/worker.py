@@ -24,6 +24,7 @@ from thresher.worker.totals import Totals
 STORE_RETRY = 0.5
 # A drain raises once its store has been away for this long. Any other worker waits for ever.
 DRAIN_PATIENCE = 60.0
+LONGEST_REST = 300.0  # between steps, or the worker would look stuck
 PURGE_INTERVAL = 60.0
 # Time for a cancelled coroutine to unwind, or a thread that is only just late to return.
 HUNG_GRACE = 2.0
@@ -58,6 +59,7 @@ class Worker:
         self._store_down_since: float | None = None
         self._linger_until = 0.0
         self._checked_at = 0.0
+        self.stepped_at = time.monotonic()  # when the dispatcher last began a step
 
     def open(self) -> None:
         """Reach the store, so that a wrong set-up fails at once."""
@@ -140,7 +142,7 @@ class Worker:
             elif wait == math.inf:
                 return
             elif wait:
-                self._clock.wait(self._wake, wait)
+                self._clock.wait(self._wake, min(wait, LONGEST_REST))
 
     def _finish_calls(self) -> None:
         self.stop()
@@ -161,8 +163,8 @@ class Worker:
 
     def _step(self, leasing: bool) -> float:
         """Returns the seconds until the next step is due."""
-        dispatcher = self._dispatcher
-        if time.monotonic() > self._checked_at + HUNG_CHECK_INTERVAL:
+        dispatcher, self.stepped_at = self._dispatcher, time.monotonic()
+        if self.stepped_at > self._checked_at + HUNG_CHECK_INTERVAL:
             self._checked_at = time.monotonic()
             self._log.hung(self.hung_calls())
         self._release_unheard()
