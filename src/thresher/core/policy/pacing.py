@@ -27,7 +27,7 @@ def plan(scope: Scope, queue: Health, policy: Policy, now: float) -> NextCall | 
     if scope.lost:
         return NextCall(0, Kind.RECOVER)
     mode, paused_until = policy.mode, max(scope.health.paused_until, queue.paused_until)
-    # The usual case comes first, because a survey asks this of thousands of scopes.
+    # The usual case comes first, because a scan asks this of thousands of scopes.
     only_new = scope.resume_at is None and scope.suspect_at is None and scope.oldest is not None
     held = queue.run.since or queue.throttle or paused_until
     if only_new and not held and scope.health == WELL:

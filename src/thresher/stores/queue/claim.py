@@ -31,6 +31,7 @@ class Claimer:
     ) -> None:
         self.queue_health = queue
         self.until: Position | None = None  # keyed rows from here on may not run yet
+        self.beside_leases = False  # other calls of the queue may have taken some keys
         self._tx = tx
         self._policy = policy
         self._handler = policy.handler
@@ -53,7 +54,8 @@ class Claimer:
         if not handler.key_by:
             return calls * handler.size
         wanted = min(calls, max(1, room.slots) if handler.size > 1 else calls) * handler.size
-        return wanted + bool(handler.coalesce_by) + (wanted // 3 if calls + room.running > 1 else 0)
+        some_are_taken = calls > 1 or self.beside_leases
+        return wanted + bool(handler.coalesce_by) + (wanted // 2 if some_are_taken else 0)
 
     def claim(
         self, scope: Scope, ready: list[Row] | None, limit: int, most: int, room: Room

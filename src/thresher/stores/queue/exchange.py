@@ -125,6 +125,7 @@ class Exchange:
         """Before scopes are read, store what earlier claims took, and bring the rows up to date."""
         tx, handler = self._tx, self._handler
         self._unmarked += self._claimer.store()
+        self._claimer.beside_leases = self._unmarked > 0
         if self._unmarked > leases.MAX_UNMARKED:
             leases.mark(tx, handler.name)
             self._unmarked = 0
