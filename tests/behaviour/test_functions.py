@@ -4,6 +4,7 @@ import asyncio
 import functools
 import sys
 from contextlib import asynccontextmanager, nullcontext
+from contextvars import ContextVar
 
 import pytest
 
@@ -90,6 +91,29 @@ def test_a_plain_wrapper_may_run_its_coroutine_or_return_it(open_app, run):
     wrapper = functools.wraps(work)(lambda items: run(work(items)))
     assert drain(open_app, thresher.batch(wrapper), middleware=[note])[0] == Drained(handled=3)
     assert seen == [*jobs(3), "left"]
+
+
+def test_what_a_plain_wrapper_sets_reaches_its_coroutine(open_app):
+    tenant, seen = ContextVar("tenant"), []
+
+    async def work(items: list[Job]):
+        seen.append(tenant.get())
+
+    wrapper = functools.wraps(work)(lambda items: tenant.set("acme") and work(items))
+    drain(open_app, thresher.batch(wrapper))
+    assert seen == ["acme"]
+
+
+def test_an_awaitable_that_gives_itself_back_is_awaited_once(open_app):
+    class Pipeline:
+        def __await__(self):
+            yield from asyncio.sleep(0).__await__()
+            return self
+
+    async def work(items: list[Job]):
+        return Pipeline()
+
+    assert drain(open_app, thresher.batch(work, timeout=5, probe=ONCE))[0] == Drained(handled=3)
 
 
 def test_a_partial_must_be_given_a_name(open_app):

@@ -38,6 +38,18 @@ def test_two_classes_of_one_name_do_not_share_their_ids(open_app, shared_url, on
     assert app.drain() == Drained()
 
 
+def test_an_id_expires_though_a_class_of_the_same_name_has_it_pending(make_app, clock):
+    seen = []
+    (order, ship), (user, greet) = created("orders", "ship", seen), created("users", "greet", seen)
+    app = make_app(ship, greet)
+    app.publish(order, id="42", delay=86_400)
+    for _ in range(2):
+        app.publish(user, id="42")
+        app.drain()
+        clock.advance(7200)
+    assert seen == ["greet", "greet"]
+
+
 @pytest.mark.parametrize("end", ["dead_letter", "discard", "expiry"])
 def test_a_message_that_was_not_handled_can_be_published_again(make_app, clock, end):
     spy = Spy(rules=[] if end == "expiry" else [getattr(On(ValueError), end)()])

@@ -73,12 +73,13 @@ def test_a_silent_server_blames_no_handler_that_has_a_connection(proxy, open_app
     assert (calls, app.dead_letters.count(), app.status()["work"].pending) == ([0, 0], 0, 0)
 
 
-def test_a_slow_statement_is_not_taken_for_silence(postgres_url, open_app, impatient):
+@pytest.mark.parametrize("tracked", ["on", "off"])
+def test_a_slow_statement_is_not_taken_for_silence(postgres_url, open_app, impatient, tracked):
     @thresher.handler(probe=thresher.Probe.none(attempts=1))
     def work(job: Job, db: psycopg.Connection):
         db.execute("SELECT pg_sleep(1.2)")
 
-    app = open_app(postgres_url, work)
+    app = open_app(f"{postgres_url}&options=-c%20track_activities%3D{tracked}", work)
     app.publish(Job(0))
     assert app.drain() == thresher.Drained(handled=1)
 

@@ -43,6 +43,17 @@ def test_durable_a_publish_goes_to_the_file_that_is_there_now(open_app, sqlite_u
     assert spy.handled == [*kept, 200, 201]
 
 
+def test_durable_also_if_a_new_process_opens_the_file_first(open_app, sqlite_url, lose_file):
+    old, new = (open_app(sqlite_url, Spy().handler) for _ in range(2))
+    old.publish_many(jobs(50))
+    kept = lose_file()
+    for n, app in enumerate([new, old, new, old]):
+        app.publish(Job(200 + n))
+    spy = Spy()
+    open_app(sqlite_url, spy.handler).drain()
+    assert spy.handled == [*kept, 200, 201, 202, 203]
+
+
 def test_a_worker_follows_the_file_and_logs_it(open_app, sqlite_url, lose_file, caplog):
     spy = Spy(max_wait=0)
     app = open_app(sqlite_url, spy.handler)

@@ -70,7 +70,10 @@ def apply_hook(
         before = encode_unchecked(letter.message)  # the hook may change it in place
         changed = hook(letter) or letter
         after = encode_unchecked(changed.message)
-        body = after if after != before else bytes(changed.body)
+        # An encoding hides a secret or an excluded field, so the values are compared as well.
+        original = _message(row, handler)
+        differs = changed.message != original and original == _message(row, handler)
+        body = after if after != before or differs else bytes(changed.body)
         stored = replace(
             row,
             id=storable(changed.id, 1_000),

@@ -73,8 +73,9 @@ def resolve(result: Any, loop: Loop) -> Any:
 
 async def fully(result: Any) -> Any:
     """Await it, and what it returns: `return work(items)` has forgotten an `await`."""
-    while isawaitable(result):
-        result = await result
+    # A client's pipeline or query may give itself back when it is awaited.
+    while isawaitable(result) and result is not (result := await result):
+        pass
     return result
 
 
@@ -88,12 +89,16 @@ def check_ran(result: Any) -> None:
 
 async def on_thread(function: Callable[[], Any]) -> Any:
     """A thread cannot be cancelled, so the call does not end before it does."""
-    running = on_own_thread(copy_context().run, function)
+    variables = copy_context()
+    running = on_own_thread(variables.run, function)
     try:
-        return await asyncio.shield(running)
+        result = await asyncio.shield(running)
     except asyncio.CancelledError:
         await asyncio.wait([running])
         raise
+    for variable, value in variables.items():  # for the coroutine that it may have returned
+        variable.set(value)
+    return result
 
 
 def _noting(failures: list[BaseException]) -> Callable[..., None]:

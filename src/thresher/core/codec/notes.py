@@ -47,7 +47,7 @@ def detach(body: bytes) -> tuple[bytes, Note]:
         note = _decode(body[place + len(_KEY) : -1])
     except msgspec.DecodeError:  # the key is part of the message
         return body, BLANK
-    start = body[:place].removesuffix(b",")
+    start = body[:place].rstrip().removesuffix(b",")  # a hook may have written it anew
     return start.removeprefix(_WRAPPER) if note.wrapped else start + b"}", note
 
 

@@ -20,7 +20,7 @@ SILENCE = 5.0  # before asking
 LONGEST_SILENCE = 300.0
 
 _AT_WORK = (
-    "SELECT state = 'active' AND wait_event_type IS DISTINCT FROM 'Client' "
+    "SELECT nullif(state, 'disabled') = 'active' AND wait_event_type IS DISTINCT FROM 'Client' "
     "FROM pg_stat_activity WHERE pid = %s"
 )
 
@@ -87,7 +87,9 @@ def _is_at_work(options: dict[str, Any], pid: int, silent_for: float) -> bool:
             second._may_wait = None
             [(own_pid,)] = second.execute("SELECT pg_backend_pid()")
             if own_pid == second.info.backend_pid:  # a pooler makes up its own
-                return second.execute(_AT_WORK, [pid]).fetchone() == (True,)
+                found = second.execute(_AT_WORK, [pid]).fetchone()
+                if found != (None,):  # which means that the server will not say
+                    return found == (True,)
     except (Silent, psycopg.errors.ConnectionTimeout):
         return False
     except psycopg.OperationalError:  # it answers, if only to say that it has no room

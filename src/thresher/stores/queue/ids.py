@@ -15,7 +15,7 @@ def remember(
     # Publishers that lock in the same order seldom deadlock.
     listed = {queue: sorted(by_queue[queue]) for queue in sorted(by_queue)}
     for queue, dedupe_keys in listed.items():
-        tx.send("forget_expired_ids", queue=queue, dedupe_keys=dedupe_keys)
+        tx.send("forget_expired_ids", queue=queue, queues=list(listed), dedupe_keys=dedupe_keys)
     sent = {q: tx.send("remember_ids", queue=q, dedupe_keys=keys) for q, keys in listed.items()}
     return lambda: {queue: {key for (key,) in new()} for queue, new in sent.items()}
 

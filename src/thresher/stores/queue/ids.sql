@@ -1,10 +1,11 @@
--- name: has_expired
--- For the id `i`. It lasts until the hour of every handler's copy is over.
-i.expires_at <= NOW() AND (SELECT 1 FROM thresher_ids
-    WHERE token = i.token AND (expires_at IS NULL OR expires_at > NOW()) LIMIT 1) IS NULL
+-- name: live_copy
+SELECT 1 FROM thresher_ids WHERE token = i.token AND (expires_at IS NULL OR expires_at > NOW())
 
 -- name: forget_expired_ids
-DELETE FROM thresher_ids AS i WHERE queue = :queue AND token IN TEXTS(:dedupe_keys) AND {has_expired}
+-- An id lasts until the hour of every copy is over, in the queues that its message goes to.
+DELETE FROM thresher_ids AS i
+WHERE queue = :queue AND token IN TEXTS(:dedupe_keys) AND expires_at <= NOW()
+    AND ({live_copy} AND queue IN TEXTS(:queues) LIMIT 1) IS NULL
 
 -- name: remember_ids
 -- The queue '' holds the ids of format 1, for an hour after the upgrade.
@@ -34,6 +35,7 @@ DELETE FROM thresher_ids WHERE queue = :queue
 
 -- name: purge_ids
 DELETE FROM thresher_ids WHERE expires_at <= NOW() AND token IN SELECTED(
-    SELECT token FROM thresher_ids AS i WHERE {has_expired} ORDER BY expires_at LIMIT :limit
+    SELECT token FROM thresher_ids AS i WHERE expires_at <= NOW() AND ({live_copy} LIMIT 1) IS NULL
+    ORDER BY expires_at LIMIT :limit
 )
 RETURNING 1

@@ -199,11 +199,13 @@ class SQLite:
             log.warning("%s was deleted or replaced. Opening what is there now.", self.name)
             with suppress(sqlite3.Error):  # if it was only moved away, it keeps what was committed
                 self.writer.execute("PRAGMA wal_checkpoint(FULL)")
-            self._file.remove_leftovers()
+            self._file.remove_own_log()
             self.writer.close()
             self._file.close()  # the lock file may be a new one too
             self._writer = self._file = None
             self._lock_file(path)
+        elif self._writer is None:
+            self._file.remove_foreign_log()
 
     def _commit(self, writer: Connection) -> None:
         writer.commit()

@@ -14,6 +14,7 @@ import fcntl
 import os
 import sqlite3
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from thresher.stores.sqlite.handler_transaction import Connection
@@ -54,9 +55,11 @@ class File:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._opened: dict[Path, _Identity] = {}
-        self._wal = Path(f"{path}-wal")
+        self._wal, self._shm = Path(f"{path}-wal"), Path(f"{path}-shm")
+        self._wal_in_use: int | None = None
+        self._lock_path = Path(f"{path}-lock")
         # Not the database itself: closing any other descriptor of it would drop SQLite's locks.
-        self._lock = os.open(f"{path}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
+        self._lock = os.open(self._lock_path, os.O_RDONLY | os.O_CREAT, 0o666)
         self._schema_version = None
         self._shared = False
 
@@ -88,19 +91,40 @@ class File:
         writer.execute(f"PRAGMA journal_size_limit = {4 * WAL_BYTES}")
 
     def note_files(self) -> None:
-        """Call it once a connection has the database open."""
-        paths = (self._path, self._wal, Path(f"{self._path}-shm"))
-        self._opened = {path: identity(path) for path in paths}
+        """Call it under the lock, once a connection has the database open."""
+        self._opened = {path: identity(path) for path in (self._path, self._wal, self._shm)}
+        if self._opened[self._wal] and self._wal_in_use is None:
+            self._wal_in_use = os.open(self._wal, os.O_RDONLY)  # SQLite keeps no lock on this one
+            fcntl.flock(self._wal_in_use, fcntl.LOCK_SH)
+            with suppress(PermissionError):  # then a process of its owner has written the same
+                self._lock_path.write_text(f"{self._opened[self._wal]} {self._opened[self._path]}")
 
     def is_replaced(self) -> bool:
         """Whether the database has been deleted, or another has been moved over it."""
         return bool(self._opened) and identity(self._path) != self._opened[self._path]
 
-    def remove_leftovers(self) -> None:
-        """SQLite would apply the old database's log to the new one, and so corrupt it."""
-        for path, opened in self._opened.items():
-            if opened and identity(path) == opened:
-                path.unlink(missing_ok=True)
+    def remove_foreign_log(self) -> None:
+        """SQLite would apply a replaced database's log to the new one, and so corrupt it.
+
+        The lock file says whose log it is. That holds only while some process has the log open, for
+        afterwards a restored copy may get the same file number.
+        """
+        log, noted = identity(self._wal), self._lock_path.read_text()
+        if not noted.startswith(f"{log} ") or noted == f"{log} {identity(self._path)}":
+            return
+        with self._wal.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._remove_log()
+
+    def remove_own_log(self) -> None:
+        if (opened := self._opened[self._wal]) and identity(self._wal) == opened:
+            self._remove_log()
+
+    def _remove_log(self) -> None:
+        self._wal.unlink(missing_ok=True)
+        self._shm.unlink(missing_ok=True)
 
     def before_write(self, writer: Connection) -> None:
         [(version,)] = writer.execute("PRAGMA schema_version")
@@ -119,3 +143,5 @@ class File:
 
     def close(self) -> None:
         os.close(self._lock)
+        if self._wal_in_use is not None:
+            os.close(self._wal_in_use)
