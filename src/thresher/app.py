@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from thresher.core.errors import ConfigError
-from thresher.core.handlers import AnyHandler, Handler
+from thresher.core.handlers import AnyHandler, Handler, check_max_attempts
 from thresher.core.intake import intakes_for
 from thresher.core.letters import Hook
 from thresher.core.limits import check_one_meaning
@@ -56,6 +56,7 @@ class App:
         sources: Iterable[Source] = (),
         lease: Duration = 30,
         schedules: Iterable[Schedule] = (),
+        max_attempts: int | None = None,
     ) -> None:
         self.handlers = _by_name(handlers)
         _functions(
@@ -75,6 +76,7 @@ class App:
             intakes=intakes_for(sources, router),
             lease=seconds(lease, "lease", positive=True),
             timers=timers_for(schedules, router),
+            max_attempts=check_max_attempts(max_attempts),
         )
         self.dead_letters = DeadLetters(self.runtime)
         self.messages = Messages(self.runtime)

@@ -56,6 +56,7 @@ class Runtime:
     intakes: Sequence[Intake]
     lease: float
     timers: Sequence[Timer]
+    max_attempts: int | None
     clock: Clock = field(default_factory=Clock)
     observers: list[Observer] = field(default_factory=list)
     # Telemetry replaces this. It is given the message's class, or None for many messages.
@@ -173,6 +174,7 @@ class Runtime:
             router=self.router,
             lease=self.lease,
             rules=self.rules,
+            max_attempts=self.max_attempts,
             middleware=self.middleware,
             hook=self.hook,
             intakes=self.intakes,

@@ -35,6 +35,7 @@ class HandlerOptions(TypedDict, total=False):
     concurrency: int
     timeout: Duration
     give_up_after: Duration
+    max_attempts: int | None
     limits: Iterable[Limit]
     weigh: Callable[[Any], float] | None
     name: str | None
@@ -84,6 +85,7 @@ class Handler(Generic[P, R]):
         self.concurrency = _count(options.get("concurrency", 1 if many else 10), "concurrency")
         self.timeout = seconds(options.get("timeout", 600), "timeout", positive=True)
         self.give_up_after = seconds(options.get("give_up_after", timedelta(3)), "give_up_after")
+        self.max_attempts = check_max_attempts(options.get("max_attempts"))
         self.key_by = self.coalesce_by or self.order_by
         # A generic class is routed by itself, and decoded by its arguments.
         self.annotations = self._read_classes(signature, options.get("message_type"))
@@ -245,6 +247,10 @@ def _decorate(function: Any, options: Any, known: frozenset[str], many: bool) ->
     names = sys._getframe(2).f_locals
     make = functools.partial(Handler, options=options, names=names, many=many)
     return make if function is None else make(function)
+
+
+def check_max_attempts(value: int | None) -> int | None:
+    return None if value is None else _count(value, "max_attempts")
 
 
 def _count(value: int, name: str, most: int = 10_000) -> int:

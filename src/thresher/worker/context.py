@@ -34,6 +34,7 @@ class WorkerContext:
     router: Router
     lease: float
     rules: Sequence[Rule] = ()
+    max_attempts: int | None = None  # for handlers that have none
     middleware: Sequence[Middleware] = ()
     hook: Hook | None = None
     intakes: Sequence[Intake] = ()
@@ -61,4 +62,5 @@ class WorkerContext:
         return callback
 
     def policy(self, handler: AnyHandler) -> Policy:
-        return Policy(handler, (*handler.rules, *self.rules), self.mode)
+        max_attempts = handler.max_attempts or self.max_attempts
+        return Policy(handler, (*handler.rules, *self.rules), self.mode, max_attempts)

@@ -33,6 +33,7 @@ class Policy(NamedTuple):
     handler: AnyHandler
     rules: tuple[Rule, ...]  # the handler's, then the app's
     mode: Mode
+    max_attempts: int | None = None  # the handler's, or else the app's
 
     @property
     def retry_for(self) -> float:
@@ -53,6 +54,7 @@ class Suspicion(Struct, frozen=True, omit_defaults=True):
 
     since: float
     error: str  # its signature
+    failures: int = 0  # times that it has failed alone
     retry_from: float | None = None  # when `retry_for` began to run; None while it looks transient
     singled_out_at: float | None = None  # since when it is known to fail while other calls pass
     due_at: float | None = None  # its next try

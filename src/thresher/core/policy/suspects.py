@@ -29,6 +29,7 @@ def record(lease: Lease, error: str, transient: bool, now: float) -> Suspicion:
     return replace(
         item,
         error=error,
+        failures=item.failures + 1,
         due_at=None,
         recovered_at=_recovered_at(item, error, lease, now),
         retry_from=None if transient else item.retry_from or now,

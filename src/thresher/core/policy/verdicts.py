@@ -1,5 +1,6 @@
 """What follows a call, for each member of its batch."""
 
+import math
 from collections.abc import Mapping
 from random import Random
 
@@ -172,6 +173,9 @@ class Judge:
             transient = policy.bisects and not crashed and diagnosis.looks_transient(error)
             item = suspects.record(lease, batch.error, transient, now)
             batch = replace(batch, suspicions={**batch.suspicions, lease.items[-1][-1]: item})
+            if item.failures >= (policy.max_attempts or math.inf):
+                verdict = self._kill(error, f"it failed alone max_attempts ({item.failures}) times")
+                return replace(verdict, signal=Signal.FAILED)
         # Under bisect, a batch-mate's failure must not shorten the outage that an item survives.
         if item or not policy.bisects:
             batch = replace(batch, failing_since=item.since if item else batch.failing_since or now)
