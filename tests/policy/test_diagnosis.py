@@ -1,4 +1,4 @@
-"""Errors as the client libraries really raise them."""
+"""How errors are read. Each client library's own errors are in test_client_errors.py."""
 
 import errno
 import smtplib
@@ -78,6 +78,9 @@ class Hostile(Exception):
         *map(http, [408, 429, 500, 503]),
         urllib_error(502),
         boto(503),
+        http(403, Retry_After="0"),
+        http(400, retry_after_ms="20"),
+        psycopg.errors.ReadOnlySqlTransaction(),
         with_attributes(status=429),
         psycopg.errors.DeadlockDetected(),
         psycopg.errors.AdminShutdown(),
@@ -100,7 +103,7 @@ def test_transient(error):
     [
         ValueError("Timeout: connection lost, HTTP 503"),
         FileNotFoundError(errno.ENOENT, "no such file"),
-        *map(http, [400, 404, 422]),
+        *map(http, [400, 404, 422, 501, 505]),
         urllib_error(404),
         httpx.UnsupportedProtocol(""),
         with_attributes(code=500),
@@ -109,6 +112,11 @@ def test_transient(error):
         psycopg.errors.ProgramLimitExceeded(),
         OperationalError(1054, "Unknown column"),
         Hostile(),
+        http(403, Retry_After="soon"),
+        type("RetryError", (Exception,), {})(),
+        type("ReadOnlyError", (Exception,), {})(),
+        type("Invalid", (Exception,), {"__module__": "shop.Timeouts"})(),
+        psycopg.errors.PipelineAborted(),
     ],
     ids=repr,
 )
@@ -139,6 +147,10 @@ def test_a_cycle_of_causes_ends():
         (http(429, Retry_After="30"), 30),
         (caused(http(503, retry_after="1.5")), 1.5),
         (urllib_error(429, "7"), 7),
+        (http(429, retry_after_ms="250"), 0.25),
+        (http(429, retry_after_ms="1500", Retry_After="2"), 1.5),
+        (http(429, retry_after_ms="soon", Retry_After="2"), 2),
+        (with_attributes(headers={"RETRY-AFTER": 4}), 4),
         (boto(503, **{"retry-after": "9"}), 9),
         (http(429, Retry_After="Fri, 15 Jan 2027 08:02:00 GMT"), 120),
         (http(429, Retry_After="Fri, 15 Jan 2027 07:00:00 GMT"), 0),
@@ -155,3 +167,31 @@ def test_errors_are_the_same_by_class_and_code_and_never_by_text():
     assert signature(KeyError("alice")) == signature(KeyError("bob")) == "KeyError"
     assert signature(http(429)) == "HTTPStatusError HTTP 429" != signature(http(400))
     assert signature(ExceptionGroup("", [KeyError(), KeyError()])) == "KeyError"
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (caused(http(400)), "RuntimeError HTTP 400"),
+        (caused(caused(http(429))), "RuntimeError HTTP 429"),
+        (caused(TimeoutError()), "RuntimeError TimeoutError"),
+        (caused(KeyError(), "__context__"), "RuntimeError"),
+        (http(403, Retry_After="5"), "HTTPStatusError Retry-After HTTP 403"),
+        (http(429, Retry_After="5"), "HTTPStatusError HTTP 429"),
+    ],
+)
+def test_a_signature_holds_what_tells_a_transient_error_from_a_lasting_one(error, expected):
+    assert signature(error) == expected
+
+
+def test_the_signature_of_a_429_always_ends_with_it():
+    error = type("Long" * 100, (OSError,), {"status": 429, "sqlstate": "53300"})(errno.EIO, "")
+    error.__cause__ = http(503)
+    assert signature(error).endswith(" HTTP 429")
+
+
+def test_text_in_the_place_of_a_code_stays_out_of_the_signature():
+    text = "no user ann@example.com"
+    places = ["sqlstate", "pgcode", "sqlite_errorname", "status", "http_status"]
+    assert signature(with_attributes(**dict.fromkeys(places, text))) == "Exception"
+    assert signature(OperationalError("1234")) == "OperationalError"
