@@ -18,19 +18,22 @@ class Ending(Protocol):
 def drop(tx: Transaction, queue: str, ended: Sequence[Ending], why: str | list[DeadRow]) -> None:
     """Their ids may be used again. A request fails, with this reason or its own dead letter's."""
     dedupe_keys = _remove(tx, ended)
-    ids.forget(tx, queue, dedupe_keys)
+    ids.forget(tx, queue, list(dedupe_keys.values()))
     if isinstance(why, str):
-        replies.tell(tx, dedupe_keys, why)
+        replies.tell(tx, dedupe_keys.values(), why)
     else:
-        replies.tell_dead(tx, [row.dedupe_key for row in ended], why)
+        replies.tell_dead(tx, [dedupe_keys.get(row.seq) for row in ended], why)
 
 
 def count_as_handled(tx: Transaction, queue: str, ended: Sequence[Ending]) -> None:
-    dedupe_keys = _remove(tx, ended)
+    dedupe_keys = list(_remove(tx, ended).values())
     ids.settle(tx, queue, dedupe_keys)
     replies.tell(tx, dedupe_keys)
 
 
-def _remove(tx: Transaction, ended: Sequence[Ending]) -> list[str]:
+def _remove(tx: Transaction, ended: Sequence[Ending]) -> dict[int, str]:
+    """Gives their dedupe keys by `seq`, less those that now stand for a later message."""
+    dedupe_keys = {row.seq: row.dedupe_key for row in ended if row.dedupe_key}
+    taken = ids.taken_over(tx, dedupe_keys)
     states.remove(tx, [row.seq for row in ended])
-    return [row.dedupe_key for row in ended if row.dedupe_key]
+    return {seq: dedupe_key for seq, dedupe_key in dedupe_keys.items() if seq not in taken}

@@ -1,12 +1,20 @@
 """The ids whose repeats a queue ignores: while one is pending, and for an hour once it is handled.
 
 Each queue remembers its own. So two classes of one name, which no handler can share, never meet.
+
+An id lapses when its message expires, though a paused queue may keep that row for long after. The
+next message with the id then takes it over, and the old row ends without touching the id or its
+reply. A call that has the old message may yet handle it, so the id is not taken while that runs.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 
-from thresher.core.replies import dedupe_keys_of
+from thresher.core.messages import Draft
+from thresher.core.replies import dedupe_keys_of, unmarked
 from thresher.stores.protocol import Transaction
+from thresher.stores.queue import leases
 
 
 def remember(
@@ -18,7 +26,32 @@ def remember(
     for queue, dedupe_keys in listed.items():
         tx.send("forget_expired_ids", queue=queue, queues=list(listed), dedupe_keys=dedupe_keys)
     sent = {q: tx.send("remember_ids", queue=q, dedupe_keys=keys) for q, keys in listed.items()}
-    return lambda: {queue: {key for (key,) in new()} for queue, new in sent.items()}
+
+    def not_known() -> dict[str, set[str]]:
+        new = {queue: {key for (key,) in found()} for queue, found in sent.items()}
+        for queue, dedupe_keys in listed.items():
+            if repeats := [key for key in dedupe_keys if key not in new[queue]]:
+                new[queue] |= _take_over_lapsed(tx, queue, repeats)
+        return new
+
+    return not_known
+
+
+def set_lapses(tx: Transaction, drafts: Iterable[Draft]) -> None:
+    """Call it just before the drafts are stored, so that no id lapses later than its row."""
+    alike: dict[tuple[str, float], list[str]] = defaultdict(list)
+    for draft in drafts:
+        if draft.expires_in is not None:
+            alike[draft.queue, draft.expires_in] += dedupe_keys_of([draft.dedupe_key])
+    for (queue, seconds), dedupe_keys in alike.items():
+        if dedupe_keys:
+            tx.send("set_lapses", queue=queue, dedupe_keys=dedupe_keys, seconds=seconds)
+
+
+def taken_over(tx: Transaction, tokens: Mapping[int, str]) -> set[int]:
+    """Of rows that are about to end, by `seq`, those whose id a later message has taken."""
+    by_seq = {str(seq): key for seq, token in tokens.items() if (key := unmarked(token))}
+    return {seq for (seq,) in tx.run("rows_of_taken_ids", dedupe_keys=by_seq)} if by_seq else set()
 
 
 def settle(tx: Transaction, queue: str, dedupe_keys: list[str]) -> None:
@@ -40,3 +73,19 @@ def move(tx: Transaction, old: str, new: str) -> None:
 
 def purge(tx: Transaction, limit: int) -> int:
     return len(tx.run("purge_ids", limit=limit))
+
+
+def _take_over_lapsed(tx: Transaction, queue: str, repeats: list[str]) -> set[str]:
+    lapsed = {key for (key,) in tx.run("lapsed_ids", queue=queue, dedupe_keys=repeats)}
+    if not lapsed or not (free := sorted(lapsed - _in_calls(tx, queue))):
+        return set()
+    tx.send("forget_lapsed_ids", queue=queue, dedupe_keys=free)
+    return {key for (key,) in tx.run("remember_ids", queue=queue, dedupe_keys=free)}
+
+
+def _in_calls(tx: Transaction, queue: str) -> set[str]:
+    """The dedupe keys of the expired rows that live workers hold."""
+    live = {lease for lease, is_live in tx.run("lease_lives") if is_live}
+    calls = [call for held in leases.of_queue(tx, queue) if held.id in live for call in held.calls]
+    seqs = [seq for call in calls for seq in chain.from_iterable(call.items)]
+    return set(dedupe_keys_of(token for *_, token in tx.run("expired_rows", seqs=seqs)))

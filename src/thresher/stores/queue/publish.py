@@ -73,6 +73,7 @@ def begin_insert(
             elif dedupe_key in new[draft.queue]:
                 new[draft.queue].remove(dedupe_key)  # a later one here is a repeat too
                 kept.append(draft)
+        ids.set_lapses(tx, kept)
         return _insert_in_parts(tx, kept)
 
     return store

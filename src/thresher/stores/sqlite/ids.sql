@@ -1,0 +1,2 @@
+-- name: unless_locked
+-- There is one writer, so no other transaction can hold an id.
