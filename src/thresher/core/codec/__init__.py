@@ -283,7 +283,7 @@ def encode_headers(headers: Mapping[str, str] | None) -> str | None:
     if not headers:
         return None
     try:
-        encoded = msgspec.json.encode(msgspec.convert(headers, dict[str, str]))
+        encoded = writing.by_msgspec(msgspec.convert(headers, dict[str, str]))
     except (msgspec.ValidationError, UnicodeError) as error:
         raise MessageError(f"headers must map str to str: {error}.") from None
     if len(encoded) > MAX_HEADERS:

@@ -1,6 +1,9 @@
 """From a value to JSON. These are the counterparts of the readers in `reading.py`."""
 
 import copy
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from enum import Enum
 from functools import partial
 from typing import Any
@@ -10,6 +13,20 @@ from msgspec import Raw
 
 from thresher.core.codec import classes
 from thresher.core.codec.reading import read_array, read_object
+
+# msgspec writes only these exact classes. A subclass, such as Django's `SafeString`, is stored as
+# its base. Each function is the base's own, because the subclass may have overridden it.
+_AS_BASE: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: memoryview,
+    Decimal: Decimal.__str__,
+    datetime: datetime.isoformat,
+    date: date.isoformat,
+    time: time.isoformat,
+    timedelta: timedelta.__pos__,
+}
 
 
 class NoForm(TypeError):
@@ -30,6 +47,9 @@ def _to_plain(value: Any) -> Any:
         return Raw(dump_model(value))
     if isinstance(value, classes.AS_TEXT):
         return str(value)
+    for base in type(value).__mro__:
+        if base in _AS_BASE:
+            return _AS_BASE[base](value)
     raise NoForm(value)
 
 
