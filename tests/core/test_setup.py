@@ -156,3 +156,9 @@ def test_keys_are_equal_as_text_exactly_when_they_are_equal():
         assert (encode_key(a) == encode_key(b)) == (a == b), (a, b)
     with pytest.raises(thresher.MessageError, match="returned a float"):
         encode_key(1.5)
+
+
+@pytest.mark.parametrize("per", [5e-324, 1e-7, 1e13, 1.7e308])
+def test_a_limit_with_an_absurd_window_is_refused(per):
+    with pytest.raises(thresher.ConfigError, match="per must be from"):
+        thresher.Limit("api", calls=1, per=per)

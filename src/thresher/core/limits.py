@@ -9,6 +9,9 @@ from thresher.core.names import check_name
 from thresher.core.times import Duration, seconds, shown
 
 MAX_COUNT = 10**15
+# Outside these, a hundredth of `per` cannot be reckoned with beside a time of day.
+SHORTEST_PER = 1e-6
+LONGEST_PER = 1e12
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Limit:
     def __post_init__(self) -> None:
         name, weight = check_name(self.name, "limit"), self.weight
         object.__setattr__(self, "per", seconds(self.per, f"Limit {name}: per", positive=True))
+        if not SHORTEST_PER <= self.window <= LONGEST_PER:
+            raise ConfigError(
+                f"Limit {name}: per must be from {SHORTEST_PER:g} to {LONGEST_PER:g} seconds; "
+                f"got {shown(self.per)}."
+            )
         for option in ("calls", "items", "concurrency"):
             count = getattr(self, option)
             if count is not None and not (type(count) is int and 0 < count <= MAX_COUNT):
