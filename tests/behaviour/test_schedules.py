@@ -406,7 +406,7 @@ def test_the_harness_raises_a_functions_error_unless_it_is_expected():
         (lambda: [Every(60, lambda at: Job(1)), Every(60, lambda at: Job(2))], "its own name="),
         (lambda: [Every(60, Job(1), name="")], "name must be printable text of 1 to 200"),
         (lambda: [Every(60, Job(1), tenant=7)], "tenant must be a str"),
-        (lambda: [Cron("@daily", Job(1))], "Give five fields"),
+        (lambda: [Cron("@reboot", Job(1))], "nor one of @hourly, .* Give five fields"),
         (lambda: [Cron("0 30 2 * * *", Job(1))], "For seconds, use Every"),
         (lambda: [Cron("61 * * * *", Job(1))], "bad minute"),
         (lambda: [Cron("0 0 30 2 *", Job(1))], "can match no time: bad day-of-month"),
@@ -434,3 +434,29 @@ def test_a_schedule_goes_on_after_its_store_has_been_away(open_app, shared_url, 
     with working(app):
         assert handled.get(timeout=60) == [Job(1)]
     assert not faults
+
+
+@pytest.mark.parametrize(
+    ("expression", "plain"),
+    [
+        ("@hourly", "0 * * * *"),
+        (" @Daily ", "0 0 * * *"),
+        ("@midnight", "0 0 * * *"),
+        ("@weekly", "0 0 * * SUN"),
+        ("@monthly", "0 0 1 * *"),
+        ("@yearly", "0 0 1 JAN *"),
+        ("@annually", "0 0 1 JAN *"),
+        ("0 9 * * SAT-SUN", "0 9 * * SAT,SUN"),
+        ("0 9 * * mon-sun", "0 9 * * *"),
+        ("0 9 * * SUN-SUN", "0 9 * * SUN"),
+        ("0 9 * * WED,6-0", "0 9 * * WED,SAT,SUN"),
+        ("0 9 * * 7-2", "0 9 * * SUN-TUE"),
+        ("0 9 * * FRI-TUE/2", "0 9 * * FRI,SUN,TUE"),
+        ("58-01 22-02 * * *", "58,59,0,1 22,23,0,1,2 * * *"),
+        ("0 0 30-2 NOV-FEB *", "0 0 30,31,1,2 11,12,1,2 *"),
+    ],
+)
+def test_nicknames_and_ranges_that_wrap_tick_as_their_plain_forms(expression, plain):
+    one, other, at = Cron(expression, Job(1)), Cron(plain, Job(1)), 1_700_000_000
+    for _ in range(30):
+        assert one.tick_after(at) == (at := other.tick_after(at))

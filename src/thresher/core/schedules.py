@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +29,20 @@ _CRON_FORM = (
     "Give five fields: minute, hour, day of the month, month and day of the week, as in "
     "'30 2 * * MON-FRI'. For seconds, use Every."
 )
+_NICKNAMES = {
+    "@HOURLY": "0 * * * *",
+    "@DAILY": "0 0 * * *",
+    "@MIDNIGHT": "0 0 * * *",
+    "@WEEKLY": "0 0 * * 0",
+    "@MONTHLY": "0 0 1 * *",
+    "@YEARLY": "0 0 1 1 *",
+    "@ANNUALLY": "0 0 1 1 *",
+}
+# Each field's values, in the order in which they come round.
+_CYCLES = (range(60), range(24), range(1, 32), range(1, 13), range(7))
+_MONTHS = ["JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC"]
+_DAYS = ["SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT"]
+_RANGE = re.compile(r"(\w+)-(\w+)(?:/([1-9][0-9]?))?")
 
 
 class Schedule(ABC):
@@ -99,12 +114,10 @@ class Cron(Schedule):
     ) -> None:
         super().__init__(message, name, tenant, priority)
         self.zone = _zone(tz)
-        # cronsim takes a sixth field too, but then skips or repeats a time when the clocks change.
-        if not isinstance(expression, str) or len(expression.split()) != 5:
-            raise ConfigError(f"{shown(expression)} is not a cron expression. {_CRON_FORM}")
-        self.expression = " ".join(expression.upper().split())
+        self.expression = _five_fields(expression)
+        self._for_cronsim = _without_wrapping(self.expression)
         try:
-            next(CronSim(self.expression, datetime.now(self.zone)))
+            next(CronSim(self._for_cronsim, datetime.now(self.zone)))
         except (CronSimError, ValueError) as error:
             raise ConfigError(
                 f"The cron expression {shown(expression)} can match no time: "
@@ -118,7 +131,7 @@ class Cron(Schedule):
         self.timing = f"at '{self.expression}' {self.zone}"
 
     def tick_after(self, moment: float) -> float:
-        times = CronSim(self.expression, datetime.fromtimestamp(moment, self.zone))
+        times = CronSim(self._for_cronsim, datetime.fromtimestamp(moment, self.zone))
         # In an hour that the clocks repeat, cronsim may begin with a time from its first pass.
         return next((at for at in times if at.timestamp() > moment), _NEVER).timestamp()
 
@@ -221,6 +234,41 @@ def _check_function(function: Callable[..., Any], description: str) -> None:
             f"The function of the schedule {description} must take one argument, the tick's "
             "time, as in lambda at: Report(at)."
         ) from None
+
+
+def _five_fields(expression: str) -> str:
+    text = " ".join(expression.upper().split()) if isinstance(expression, str) else ""
+    fields = _NICKNAMES.get(text, text)
+    # cronsim takes a sixth field too, but then skips or repeats a time when the clocks change.
+    if len(fields.split()) != 5:
+        raise ConfigError(
+            f"{shown(expression)} is not a cron expression, nor one of "
+            f"{', '.join(_NICKNAMES).lower()}. {_CRON_FORM}"
+        )
+    return fields
+
+
+def _without_wrapping(expression: str) -> str:
+    """cronsim refuses a range that wraps round, such as SAT-SUN or 22-2. So list its values."""
+    fields = []
+    for field, cycle in zip(expression.split(), _CYCLES, strict=True):
+        numbers = {f"{n:0{width}}": n for n in cycle for width in (1, 2)}
+        if len(cycle) == len(_MONTHS):
+            numbers |= zip(_MONTHS, cycle, strict=True)
+        elif len(cycle) == len(_DAYS):
+            numbers |= [*zip(_DAYS, cycle, strict=True), ("7", 7)]  # 7 is Sunday too
+        fields.append(",".join(_unwrapped(term, cycle, numbers) for term in field.split(",")))
+    return " ".join(fields)
+
+
+def _unwrapped(term: str, cycle: range, numbers: dict[str, int]) -> str:
+    if not (match := _RANGE.fullmatch(term)):
+        return term
+    first, last = numbers.get(match[1]), numbers.get(match[2])
+    if first is None or last is None or first <= last:
+        return term
+    values = [*range(first, cycle.stop), *range(cycle.start, last + 1)]
+    return ",".join(map(str, values[:: int(match[3] or 1)]))
 
 
 def _zone(tz: str | ZoneInfo) -> ZoneInfo:
