@@ -223,13 +223,18 @@ def test_versions_compare_exactly():
         [-1, 0, 0.1, Decimal("0.25"), True, 2**63, 2**63 + 1],
         [date(2026, 1, 1), noon, noon + timedelta(microseconds=1), datetime(2026, 1, 1, 13)],
         [noon, datetime(2026, 1, 1, 8, tzinfo=timezone(timedelta(hours=-5)))],
+        [(1,), (1, 2), (1, 2, 0.5), (1, 10), (2, 0)],
+        [(noon, (9, 9)), (noon, (10, 0)), (date(2026, 1, 2), (0, 0))],
     ):
         ranks = [rank(encode_version(version)) for version in rising]
         assert ranks == sorted(set(ranks))
+        assert len({one.kind for one in ranks}) == 1
 
 
 @pytest.mark.parametrize(
-    "version", ["7", None, float("nan"), Decimal("inf"), 10**200], ids=lambda v: type(v).__name__
+    "version",
+    ["7", None, float("nan"), Decimal("inf"), 10**200, (), (1, None), [1]],
+    ids=lambda v: type(v).__name__,
 )
 def test_a_version_that_is_no_number_or_time_is_refused(make_app, version):
     @dataclass

@@ -1,11 +1,19 @@
 """A world's flow control: the options that it draws, and what must hold of them."""
 
 from collections import defaultdict
+from datetime import UTC, datetime
+from functools import partial
 
 import thresher
 from thresher.core.policy.state import Kind
 
 DAY = 86_400
+# The ways in which `version_by` may give a message's version. Each keeps the order of versions.
+KINDS = {
+    "number": lambda version: version,
+    "time": lambda version: datetime.fromtimestamp(version, UTC),
+    "tuple": lambda version: divmod(version, 3),
+}
 
 
 class Flow:
@@ -24,20 +32,27 @@ class Flow:
                 per_tenant=random.random() < 0.5,
                 **{option: random.choice(counts[option]) for option in chosen},
             )
-        self.handled_versions = {}  # by lane, the latest and when it was handled
+        self.kinds = random.sample(list(KINDS), random.choice([1, 3])) if self.versioned else []
+        self.handled_versions = {}  # by lane, the latest, its kind and when it was handled
+        self._kind_of = {}  # by message, as it was last published
+        self._deploys = 0
         self._calls = defaultdict(list)  # by account, when each was leased and its items' weights
 
     def __str__(self):
-        return f"{self.priorities}, {self.versioned=}, {self.debounce=}, {self.limit}"
+        return f"{self.priorities}, versions {self.kinds}, {self.debounce=}, {self.limit}"
 
     @property
     def counts_weight(self):
         return bool(self.limit and self.limit.weight)
 
     def options(self):
+        """Those of the next deploy, which may change the kind of the versions."""
         options = {"limits": [self.limit] if self.limit else []}
         if self.versioned:
-            options["version_by"] = lambda message: message.version
+            self._deploys += 1
+            options["version_by"] = partial(
+                self._version, self.kinds[self._deploys % len(self.kinds)]
+            )
         if self.debounce:
             options |= {"debounce": self.debounce, "max_wait": self.max_wait}
         return options
@@ -46,8 +61,9 @@ class Flow:
         return self.counts_weight and message.weight > self.limit.weight
 
     def is_outdated(self, message):
-        version, at = self.handled_versions.get(message.lane, (-1, 0))
-        return message.version < version and message.sent_at < at + DAY
+        version, kind, at = self.handled_versions.get(message.lane, (-1, None, 0))
+        is_lower = message.version < version and self._kind_of[message.n] == kind
+        return is_lower and message.sent_at < at + DAY
 
     def check_lease(self, lease, messages, running, dropped):
         """`messages` are by `seq`. `running` has a message of each other call that counts.
@@ -82,9 +98,14 @@ class Flow:
         """The members of one item. Its handler saw the last."""
         value = members[-1]
         if self.versioned and value.key is not None:
-            assert value.version == max(message.version for message in members)
+            kind = self._kind_of[value.n]
+            assert value.version == max(m.version for m in members if self._kind_of[m.n] == kind)
             assert not self.is_outdated(value), "a key goes back to a lower version"
-            self.handled_versions[value.lane] = value.version, now
+            self.handled_versions[value.lane] = value.version, kind, now
+
+    def _version(self, kind, message):
+        self._kind_of[message.n] = kind
+        return KINDS[kind](message.version)
 
     def _account(self, message):
         return message.tenant if self.limit.per_tenant else None

@@ -1,25 +1,26 @@
 """Putting dead letters back in their queues, without taking a coalesced key to an older value.
 
 A replayed message goes to the back of its queue, so it beats its rivals: the other messages of its
-key or, under `version_by`, those of its key and version. So a letter is skipped if a rival is
-pending, or is a newer letter that stays dead. A rival that was handled has marked it superseded.
+key or, under `version_by`, those whose version is equal to its own or of another kind. So a letter
+is skipped if a rival is pending, or is a newer letter that stays dead. A rival that was handled has
+marked it superseded.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby, starmap
 from operator import attrgetter
 from typing import NamedTuple
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow, Draft
+from thresher.core.versions import Rank, rank
 from thresher.stores.admin import dead
 from thresher.stores.admin.dead import Filters
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue.letters import delete
 
 Redraft = Callable[[DeadRow], Draft | None]
-_Rivalry = tuple[str, str | None, str | None]  # the scope, key and version that rivals share
 
 
 class _Listed(NamedTuple):
@@ -33,6 +34,20 @@ class _Listed(NamedTuple):
     version: str | None = None
     matches: bool = True  # the filters
     redacted: bool = False
+
+
+class _Pending:
+    """The versions of one key's pending messages. None stands for a message that has none."""
+
+    def __init__(self, versions: Iterable[str | None]) -> None:
+        self._ranks = {None if version is None else rank(version) for version in versions}
+        self._kinds = {one.kind for one in self._ranks if one}
+
+    def has_rival_of(self, letter: Rank | None) -> bool:
+        # A message from before `version_by` has no version, and would lose to any that has one.
+        if None in self._ranks or letter in self._ranks:
+            return True
+        return letter is not None and bool(self._kinds - {letter.kind})
 
 
 def replay(
@@ -97,7 +112,7 @@ class _Guard:
         self._handler, self._filters, self._last = handler, filters, last
         self._seen_keys: set[tuple[str, str]] = set()
         # Each is looked up once, or the replay would meet the messages that it has queued itself.
-        self._is_pending: dict[_Rivalry, bool] = {}
+        self._pending: dict[tuple[str, str], _Pending] = {}
 
     def whole_keys(self, tx: Transaction, letters: list[_Listed]) -> list[_Listed]:
         """A key's letters go together, even from later pages, and only with their newest rival."""
@@ -105,34 +120,50 @@ class _Guard:
         new = {(scope, one.key) for one in letters if one.key is not None} - self._seen_keys
         self._seen_keys |= new
         found = self._letters_of_keys(tx, scope, [key for _, key in new]) if new else []
-        newest_goes = {self._rivalry(one): one.matches and not one.redacted for one in found}
-        keyed = [one for one in found if one.matches and newest_goes[self._rivalry(one)]]
+        keyed = list(self._without_newer_rivals(reversed(found)))[::-1]
         # Those that died before their handler had `coalesce_by` are the older, and get a key now.
         return [one for one in letters if one.key is None] + keyed
 
     def without_pending_rivals(self, tx: Transaction, drafts: dict[int, Draft]) -> dict[int, Draft]:
         """It goes by drafts, because a correction or a new key function can change a key."""
-        unknown: dict[str, set[_Rivalry]] = defaultdict(set)
+        unknown = defaultdict(set)
         for draft in drafts.values():
-            if draft.key is not None and self._rivalry(draft) not in self._is_pending:
-                unknown[draft.scope].add(self._rivalry(draft))
-        for scope, rivalries in unknown.items():
-            pending = self._pending(tx, scope, rivalries)
-            self._is_pending.update({one: one in pending for one in rivalries})
-        return {n: one for n, one in drafts.items() if not self._is_pending.get(self._rivalry(one))}
+            if draft.key is not None and (draft.scope, draft.key) not in self._pending:
+                unknown[draft.scope].add(draft.key)
+        for scope, keys in unknown.items():
+            self._read_pending(tx, scope, list(keys))
+        return {
+            number: one
+            for number, one in drafts.items()
+            if one.key is None
+            or not self._pending[one.scope, one.key].has_rival_of(self._rank(one))
+        }
 
-    def _rivalry(self, message: _Listed | Draft) -> _Rivalry:
-        return message.scope, message.key, message.version if self._handler.version_by else None
+    def _without_newer_rivals(self, newest_first: Iterable[_Listed]) -> Iterator[_Listed]:
+        """The letters that match, less those with a newer rival that stays dead."""
+        newest_goes: dict[tuple[str | None, Rank | None], bool] = {}
+        kinds_that_stay: dict[str | None, set[str]] = defaultdict(set)
+        for one in newest_first:
+            version, staying = self._rank(one), kinds_that_stay[one.key]
+            may_go = one.matches and not one.redacted
+            goes = newest_goes.setdefault((one.key, version), may_go)
+            if version and staying - {version.kind}:
+                goes = False
+            if goes and one.matches:
+                yield one
+            if version and not goes:
+                staying.add(version.kind)
+
+    def _rank(self, message: _Listed | Draft) -> Rank | None:
+        return rank(message.version) if message.version and self._handler.version_by else None
 
     def _letters_of_keys(self, tx: Transaction, scope: str, keys: list[str]) -> list[_Listed]:
         where = {"queue": self._handler.name, "scope": scope, "last": self._last, **self._filters}
         return list(starmap(_Listed, tx.run("dead_of_keys", keys=keys, **where)))
 
-    def _pending(self, tx: Transaction, scope: str, rivalries: set[_Rivalry]) -> set[_Rivalry]:
-        """Those of these that have a pending message."""
-        _, keys, versions = (list(set(column)) for column in zip(*rivalries, strict=True))
+    def _read_pending(self, tx: Transaction, scope: str, keys: list[str]) -> None:
         statement = "pending_versions" if self._handler.version_by else "pending_keys"
-        where = {"queue": self._handler.name, "scope": scope}
-        found = set(tx.run(statement, keys=keys, versions=versions, **where))
-        # A message from before `version_by` has no version, and would lose to any that has one.
-        return {(scope, key, v) for _, key, v in rivalries if found & {(key, v), (key, None)}}
+        versions = defaultdict(list)
+        for key, version in tx.run(statement, queue=self._handler.name, scope=scope, keys=keys):
+            versions[key].append(version)
+        self._pending |= {(scope, key): _Pending(versions[key]) for key in keys}

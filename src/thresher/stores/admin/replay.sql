@@ -31,6 +31,3 @@ WHERE queue = :queue AND scope = :scope AND ordered = 1 AND {has_joined}
 -- name: pending_versions
 SELECT DISTINCT m.key, m.version FROM EACH(:keys) AS k CROSS JOIN thresher_messages AS m
 WHERE {in_key_index} AND m.key = k.value AND {has_joined}
-    AND (m.version IS NULL OR m.version IN SET_OF(
-        SELECT value FROM EACH(:versions)
-))

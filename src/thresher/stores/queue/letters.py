@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow, Position, Row, position
 from thresher.core.settlement import Settlement
-from thresher.core.versions import by_version, rank
+from thresher.core.versions import by_version, is_lower
 from thresher.stores.protocol import Transaction
 from thresher.stores.queue.batches import new_id
 
@@ -113,8 +113,11 @@ def supersede(tx: Transaction, handler: AnyHandler, values: Mapping[str, Sequenc
 
 
 def _is_older(handler: AnyHandler, version: str | None, stood_at: Position, value: Value) -> bool:
-    if handler.version_by and value.version is not None and rank(version) != rank(value.version):
-        return rank(version) < rank(value.version)
+    if handler.version_by and value.version is not None:
+        if is_lower(version, value.version):
+            return True
+        if is_lower(value.version, version):
+            return False
     return stood_at < position(value)
 
 

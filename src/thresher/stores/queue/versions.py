@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from thresher.core.keys import encode_scope
 from thresher.core.settlement import Settlement
-from thresher.core.versions import rank
+from thresher.core.versions import is_lower
 from thresher.stores.protocol import Database, Transaction
 
 MEMORY = 86_400
@@ -24,14 +25,24 @@ def _handled_by_key(settlement: Settlement) -> dict[str, str]:
 
 
 def move(tx: Transaction, old: str, new: str) -> None:
-    """Of a key that both queues know, the higher version stays."""
+    """Of a key that both queues know, the higher version stays, or else the later."""
     higher: dict[str, dict[str, str]] = defaultdict(dict)
-    for scope, key, moving, staying in tx.run("versions_in_both", old=old, new=new):
-        if rank(moving) > rank(staying):
+    for scope, key, moving, staying, is_later in tx.run("versions_in_both", old=old, new=new):
+        if is_lower(staying, moving) or (is_later and not is_lower(moving, staying)):
             higher[scope][key] = moving
     _save(tx, new, higher)
     tx.send("copy_versions", old=old, new=new)
     tx.send("forget_queues_versions", queue=old)
+
+
+def forget(database: Database, queue: str, tenant: str | None, keys: list[str] | None) -> int:
+    """Of a tenant in all its groups, and of these encoded keys. None means all. Gives the count."""
+    prefix = "" if tenant is None else encode_scope(tenant, None).removesuffix("null]")
+    where = {"queue": queue, "prefix": prefix, "length": len(prefix)}
+    with database.write(queue) as tx:
+        if keys is None:
+            return len(tx.run("forget_versions", **where))
+        return len(tx.run("forget_versions_of_keys", keys=keys, **where))
 
 
 def purge(database: Database, chunk: int) -> None:

@@ -14,7 +14,7 @@ ON CONFLICT (queue, scope, key) DO UPDATE
 SET version = excluded.version, expires_at = excluded.expires_at
 
 -- name: versions_in_both
-SELECT o.scope, o.key, o.version, n.version
+SELECT o.scope, o.key, o.version, n.version, o.expires_at > n.expires_at
 FROM thresher_versions AS o JOIN thresher_versions AS n ON n.scope = o.scope AND n.key = o.key
 WHERE o.queue = :old AND n.queue = :new
 
@@ -25,6 +25,16 @@ ON CONFLICT DO NOTHING
 
 -- name: forget_queues_versions
 DELETE FROM thresher_versions WHERE queue = :queue
+
+-- name: delete_tenants_versions
+DELETE FROM thresher_versions
+WHERE queue = :queue AND substr(scope, 1, CAST(:length AS integer)) = :prefix
+
+-- name: forget_versions
+{delete_tenants_versions} RETURNING 1
+
+-- name: forget_versions_of_keys
+{delete_tenants_versions} AND key IN TEXTS(:keys) RETURNING 1
 
 -- name: queue_with_expired_versions
 SELECT queue FROM thresher_versions WHERE expires_at <= NOW() ORDER BY expires_at LIMIT 1
