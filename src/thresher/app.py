@@ -97,17 +97,17 @@ class App:
         """Store the message durably, and return its id.
 
         A repeated class, tenant and `id` is ignored while the first is pending and for an hour
-        after. With `connection`, the message is stored when the caller's transaction commits.
+        after. With `connection`, the message is stored when the caller's transaction commits. On a
+        django:// store that is the open `atomic` block by default, and `False` means none.
         """
         options = PublishOptions(tenant, id, delay, at, priority, expires_in, headers)
         with self.runtime.around_publish(type(message)):
             message_id, drafts = self.runtime.router.draft(message, options)
-            _, store, committer = self.runtime.open()
-            if connection is not None:
-                publish_in(store.database, connection, [drafts])
+            opened = self.runtime.open()
+            if (joined := opened.to_join(connection)) is not None:
+                publish_in(opened.store.database, joined, [drafts])
             else:
-                store.database.refuse_inside_handler_transaction()
-                committer.publish(drafts)
+                opened.committer.publish(drafts)
         return message_id
 
     async def publish_async(
@@ -127,11 +127,11 @@ class App:
         options = PublishOptions(tenant, id, delay, at, priority, expires_in, headers)
         with self.runtime.around_publish(type(message)):
             message_id, drafts = self.runtime.router.draft(message, options)
-            _, store, committer = self.runtime.open()
-            if connection is not None:
-                await publish_in_async(store.database, connection, [drafts])
+            opened = self.runtime.open()
+            if (joined := await opened.to_join_async(connection)) is not None:
+                await publish_in_async(opened.store.database, joined, [drafts])
             else:
-                await committer.publish_async(drafts)
+                await opened.committer.publish_async(drafts)
         return message_id
 
     def publish_many(
@@ -155,8 +155,9 @@ class App:
         with self.runtime.around_publish(None):
             ids: list[str] = []
             chunks = self.runtime.chunks(messages, options, ids)
+            joined = self.runtime.open().to_join(connection)
             self.runtime.publish_chunks(
-                chunks, connection, listed=isinstance(messages, list | tuple) and id is None
+                chunks, joined, listed=isinstance(messages, list | tuple) and id is None
             )
         return ids
 
@@ -178,12 +179,12 @@ class App:
         with self.runtime.around_publish(None):
             ids: list[str] = []
             chunks = self.runtime.chunks(messages, options, ids)
-            if connection is None:
+            if (joined := await self.runtime.open().to_join_async(connection)) is None:
                 await asyncio.to_thread(self.runtime.publish_chunks, chunks)
                 return ids
             with ExitStack() as stack:
                 ready = await asyncio.to_thread(stack.enter_context, spooled(chunks))
-                await publish_in_async(self.runtime.database, connection, ready)
+                await publish_in_async(self.runtime.database, joined, ready)
         return ids
 
     def request(
@@ -232,6 +233,7 @@ class App:
         with self.runtime.around_publish(type(message)):
             _, drafts = self.runtime.router.draft(message, options)
             request = make_request(drafts, handler, timeout, returns)
+        await self.runtime.open().to_join_async(False)  # raises if it would wait for its caller
         return await self.runtime.requester().wait_async(request)
 
     def drain(self, give_up: bool = False) -> Drained:

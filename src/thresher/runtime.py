@@ -38,9 +38,29 @@ if TYPE_CHECKING:
 
 
 class Opened(NamedTuple):
+    """A store that a process has opened."""
+
     url: str
     store: Store
     committer: Committer
+    django: "DjangoStore | None" = None  # if the app's URL is django://
+
+    def to_join(self, given: Any) -> Any:
+        """The connection whose transaction a publish joins, given its `connection=`, or None.
+
+        It raises if the publish joins none, and would wait for a lock that its caller holds.
+        """
+        if given is None and self.django:
+            given = self.django.connection_in_atomic()
+        if given is None or given is False:
+            self.store.database.refuse_inside_handler_transaction()
+            return None
+        return given
+
+    async def to_join_async(self, given: Any) -> Any:
+        if self.django:
+            return await self.django.on_calling_thread(self.to_join, given)
+        return self.to_join(given)
 
 
 @dataclass(eq=False, repr=False)  # the URL may hold a password
@@ -65,10 +85,13 @@ class Runtime:
     # sockets too.
     opened: dict[int, Opened] = field(default_factory=dict)
     requesters: dict[int, Requester] = field(default_factory=dict)
-    django: "DjangoStore | None" = None  # from the first use of a django:// URL
 
     def __post_init__(self) -> None:
         self.url = None if self.url is None else self._checked(self.url)
+
+    @property
+    def given_url(self) -> str:
+        return self.url or os.environ.get("THRESHER_STORE", "")
 
     @property
     def store(self) -> Store:
@@ -81,25 +104,29 @@ class Runtime:
     def open(self) -> Opened:
         """This process's store. It connects on first use."""
         if opened := self.opened.get(os.getpid()):
-            if not (self.django and self.django.has_left(opened.url)):
+            if not (opened.django and opened.django.has_moved()):
                 return opened
             self.close()
-        url = self.url or os.environ.get("THRESHER_STORE")
+        url = self.given_url
         if not url:
             raise ConfigError(
                 f"This app has no store. Pass App(..., store=URL) or set THRESHER_STORE, to one "
                 f"of {URL_FORMS}."
             )
         url = self._checked(url)
-        if url.startswith("django://"):
-            from thresher.integrations.django.store import DjangoStore
-
-            self.django = DjangoStore(url)
-            url = self.django.locate()
-            store = self.django.open(url if url == MEMORY else self._checked(url), self.clock)
+        if django := self.django_store():
+            url = django.locate()
+            store = django.open(url if url == MEMORY else self._checked(url), self.clock)
         else:
             store = open_store(url, self.clock)
-        return self.opened.setdefault(os.getpid(), Opened(url, store, Committer(store)))
+        return self.opened.setdefault(os.getpid(), Opened(url, store, Committer(store), django))
+
+    def django_store(self) -> "DjangoStore | None":
+        if not self.given_url.startswith("django://"):
+            return None
+        from thresher.integrations.django.store import DjangoStore
+
+        return DjangoStore(self.given_url)
 
     def requester(self) -> Requester:
         """This process's. Its threads start with the first request."""

@@ -90,6 +90,216 @@ def test_atomic_publish_follows_djangos_transactions(run, shared_url):
     assert own.run(shared_url, "SELECT id FROM orders ORDER BY id") == [(1,), (3,), (4,)]
 
 
+SHIPPING = """
+        shipped = []
+
+        @thresher.batch(max_wait=0)
+        def ship(items: list[Placed]):
+            shipped.extend(item.order for item in items)
+
+        app = thresher.App([ship], store="django://default")
+        forms = [
+            lambda n, **options: app.publish(Placed(n), **options),
+            lambda n, **options: app.publish_many([Placed(n)], **options),
+            lambda n, **options: async_to_sync(app.publish_async)(Placed(n), **options),
+            lambda n, **options: async_to_sync(app.publish_many_async)([Placed(n)], **options),
+        ]
+
+        def delivered():
+            shipped.clear()
+            app.drain()
+            return shipped
+"""
+
+
+@pytest.mark.parametrize("sandbox", ["", "Sandbox().__enter__()"], ids=["store", "harness"])
+def test_a_publish_joins_the_atomic_block_of_its_stores_database(run, shared_url, sandbox):
+    own.run(shared_url, "CREATE TABLE orders (id integer)")
+    run(
+        shared_url,
+        f"""{SHIPPING}
+        from thresher.testing import Sandbox
+        {sandbox}
+
+        for publish in forms:
+            with transaction.atomic():
+                query("INSERT INTO orders VALUES (0)")
+                publish(-1)
+                transaction.on_commit(lambda: publish(-2))
+                transaction.set_rollback(True)
+            with transaction.atomic():
+                transaction.on_commit(lambda: publish(3))
+                publish(1)
+                with pytest.raises(KeyError), transaction.atomic():
+                    publish(-3)
+                    raise KeyError
+                publish(2)
+            publish(4)
+            with transaction.atomic():
+                publish(5, connection=False)
+                transaction.set_rollback(True)
+            with transaction.atomic(using="other"):
+                publish(6)
+                with pytest.raises(thresher.ConfigError, match="keep both in one"):
+                    publish(-4, connection=connections["other"])
+                transaction.set_rollback(True, using="other")
+            assert delivered() == [1, 2, 3, 4, 5, 6], shipped
+        """,
+    )
+
+
+def test_a_handlers_publish_joins_its_own_atomic_block(run, shared_url):
+    run(
+        shared_url,
+        f"""{SHIPPING}
+        @dataclasses.dataclass
+        class Paid:
+            order: int
+
+        @thresher.handler
+        def place(paid: Paid):
+            with transaction.atomic():
+                app.publish(Placed(paid.order))
+                if paid.order < 0:
+                    raise thresher.Poison(paid)
+
+        app = thresher.App([ship, place], "django://default", middleware=[close_stale_connections])
+        app.publish_many([Paid(-1), Paid(1)])
+        assert delivered() == [1]
+        """,
+    )
+
+
+def test_a_coroutine_that_no_thread_waits_for_publishes_at_once(run, shared_url):
+    run(
+        shared_url,
+        f"""{SHIPPING}
+        async def main():
+            go, tasks = asyncio.Event(), []
+
+            async def later():
+                await go.wait()
+                await app.publish_async(Placed(2))
+
+            async def view():
+                tasks.append(asyncio.create_task(later()))
+
+            async with ThreadSensitiveContext():  # as under ASGI
+                await sync_to_async(lambda: asyncio.run(app.publish_async(Placed(1))))()
+                await sync_to_async(async_to_sync(view))()
+            go.set()
+            await tasks[0]
+
+        asyncio.run(main())
+        assert delivered() == [1, 2]
+        """,
+    )
+
+
+@pytest.mark.parametrize("journal", ["wal", "delete"])
+def test_a_write_that_would_wait_for_its_callers_lock_is_refused(run, sqlite_url, journal):
+    own.run(sqlite_url, "CREATE TABLE orders (id integer)")
+    run(
+        sqlite_url,
+        f"""{SHIPPING}
+        query("PRAGMA journal_mode = {journal}")
+        apart = [lambda n, form=form: form(n, connection=False) for form in forms]
+        others = [
+            lambda n: app.request(Placed(n)),
+            lambda n: async_to_sync(app.request_async)(Placed(n)),
+            lambda n: app.pause(ship),
+        ]
+
+        def all_are_refused():
+            for write in apart + others:
+                with pytest.raises(thresher.ConfigError, match="has locked the SQLite file"):
+                    write(-1)
+
+        with transaction.atomic():
+            query("INSERT INTO orders VALUES (1)")
+            all_are_refused()
+        with transaction.atomic():
+            for write in apart:  # it has no lock yet
+                write(1)
+            assert query("SELECT id FROM orders") == [(1,)]
+            if {journal == "wal"}:
+                apart[0](1)
+            else:
+                all_are_refused()
+        if {journal != "wal"}:
+            query("INSERT INTO orders VALUES (2), (3)")
+            with connection.cursor() as cursor:  # as QuerySet.iterator() keeps one open
+                cursor.execute("SELECT id FROM orders").fetchone()
+                all_are_refused()
+        connection.transaction_mode = "IMMEDIATE"
+        with transaction.atomic():
+            all_are_refused()
+        assert delivered() == [1] * {5 if journal == "wal" else 4}
+        """,
+    )
+
+
+def test_a_request_is_made_apart_from_the_atomic_block(run, postgres_url):
+    run(
+        postgres_url,
+        f"""{SHIPPING}
+        with transaction.atomic():
+            query("SELECT 1")
+            with pytest.raises(TimeoutError):
+                app.request(Placed(1), timeout=0.01)
+            transaction.set_rollback(True)
+        app.close()  # it stores what was submitted
+        assert delivered() == [1]
+        """,
+    )
+
+
+def test_the_backend_is_asked_for_each_connections_password(run, postgres_url):
+    run(
+        postgres_url,
+        """
+        import itertools, psycopg
+        from django.db.backends.postgresql.base import DatabaseWrapper
+
+        numbers, used, down = itertools.count(), [], False
+        plain = DatabaseWrapper.get_connection_params
+
+        def with_token(self):
+            if down:
+                raise OSError("no tokens today")
+            return plain(self) | {"password": f"token-{next(numbers)}"}
+
+        def noting(connect):
+            def noted(cls, conninfo="", *, password, **options):
+                used.append(password)
+                real = plain(connection).get("password")  # which the server knows
+                return connect(cls, conninfo, password=real, **options)
+
+            return classmethod(noted)
+
+        DatabaseWrapper.get_connection_params = with_token
+        for driver in (psycopg.Connection, psycopg.AsyncConnection):
+            driver.connect = noting(driver.connect.__func__)
+
+        @thresher.handler
+        def plainly(item: Placed, db: psycopg.Connection): ...
+
+        @thresher.handler
+        async def awaited(item: Placed, db: psycopg.AsyncConnection): ...
+
+        app = thresher.App([plainly, awaited], store="django://default")
+        app.publish(Placed(1))
+        assert app.drain().handled == 2
+        assert len(set(used)) == len(used) >= 4, used
+
+        app.runtime.database.close()
+        down = True
+        with pytest.raises(thresher.StoreError, match="no tokens today"):
+            app.publish(Placed(2))
+        """,
+    )
+
+
 @pytest.mark.parametrize(("middleware", "handled"), [("[]", 0), ("[close_stale_connections]", 3)])
 def test_middleware_replaces_a_connection_that_the_server_dropped(
     run, postgres_url, middleware, handled

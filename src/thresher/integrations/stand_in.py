@@ -11,6 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 from thresher.clock import Clock
+from thresher.core.errors import ConfigError
 from thresher.core.messages import Draft
 from thresher.stores.sqlite.database import SQLite
 from thresher.stores.store import Store
@@ -26,10 +27,14 @@ _open: dict[object, _Transaction] = {}  # by the driver's connection
 
 
 class StandIn(SQLite):
-    """With `for_harness`, a publish need not wait for a Django test's own transaction."""
+    """A store in memory. `alias` names the Django database that holds the real one, if any.
 
-    def __init__(self, clock: Clock, for_harness: bool = False) -> None:
+    With `for_harness`, a publish need not wait for a Django test's own transaction.
+    """
+
+    def __init__(self, clock: Clock, alias: str | None, for_harness: bool = False) -> None:
         super().__init__(None, clock)
+        self._alias = alias
         self._for_harness = for_harness
 
     def publish_on_commit(
@@ -38,6 +43,11 @@ class StandIn(SQLite):
         """A driver's own connection cannot be followed, so its messages are stored at once."""
         store, transaction = partial(Store(self).publish, list(chunks)), None
         if library == "django":
+            if self._alias and _place(connection.alias) != _place(self._alias):
+                raise ConfigError(
+                    f"This connection is to Django's database {connection.alias!r}, but the store "
+                    f"is in {self._alias!r}. To publish in a transaction, keep both in one."
+                )
             transaction = _follow_django(connection, self._for_harness)
         elif library == "sqlalchemy":
             transaction = _follow_sqlalchemy(connection)
@@ -58,6 +68,17 @@ def only_test_is_open(connection: Any) -> bool:
     """Whether this Django connection would be in no transaction, were this not a test."""
     blocks = connection.atomic_blocks
     return bool(blocks) and all(b._from_testcase for b in blocks) and not connection.needs_rollback
+
+
+def _place(alias: str) -> object:
+    """Where a Django database is. Two aliases may lead to one."""
+    from django.db import connections
+
+    alias = connections[alias].settings_dict["TEST"]["MIRROR"] or alias
+    settings = connections[alias].settings_dict
+    if settings["NAME"] == ":memory:":
+        return alias
+    return str(settings["NAME"]), settings["HOST"], settings["PORT"]
 
 
 def _rollback(raw: object) -> None:

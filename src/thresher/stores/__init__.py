@@ -6,7 +6,9 @@ supply what `protocol` asks of a database.
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from thresher.clock import Clock
@@ -35,18 +37,25 @@ def check_url(url: str) -> str:
     raise ConfigError(f"The store URL {shown} is not one of {URL_FORMS}.")
 
 
-def open_store(url: str, clock: Clock) -> Store:
-    """The store at a checked URL. It connects on first use."""
-    return Store(_database(url, clock))
+def open_store(url: str, clock: Clock, login: Callable[[], dict[str, Any]] = dict) -> Store:
+    """The store at a checked URL. It connects on first use.
+
+    `login` is asked before each connection to a server, for options that replace the URL's.
+    """
+    return Store(_database(url, clock, login))
 
 
-def _database(url: str, clock: Clock) -> Database:
+def sqlite_path(url: str) -> Path:
+    return Path(unquote(url.removeprefix("sqlite:///")))
+
+
+def _database(url: str, clock: Clock, login: Callable[[], dict[str, Any]]) -> Database:
     if url == MEMORY:
         return SQLite(None, clock)
     if url.startswith("django://"):  # an app has replaced it by now, with its database's URL
         raise ConfigError(f"Only Django knows where {url} is. Use `python manage.py thresher`.")
     if url.startswith("sqlite:///"):
-        return SQLite(Path(unquote(url.removeprefix("sqlite:///"))), clock)
+        return SQLite(sqlite_path(url), clock)
     try:
         from thresher.stores.postgres.database import Postgres
     except ImportError as error:
@@ -54,4 +63,4 @@ def _database(url: str, clock: Clock) -> Database:
             f"A PostgreSQL store needs the postgres extra ({error}). "
             "Install it with: pip install 'thresher[postgres]'"
         ) from None
-    return Postgres(url, clock)
+    return Postgres(url, clock, login)

@@ -6,6 +6,7 @@ This module imports Django only if the test has.
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import Context, copy_context
 from typing import Any
 from unittest.mock import patch
 
@@ -34,6 +35,18 @@ def committing_inside_tests() -> Iterator[None]:
 
     with patch.object(Atomic, "__exit__", leave_and_commit):
         yield
+
+
+def without_locals() -> Context:
+    """This context, less what Django keeps for each thread, such as its language and time zone.
+
+    A worker's threads start without those, but here handlers run on the test's own.
+    """
+    context = Context()
+    for variable, value in copy_context().items():
+        if variable.name != "asgiref.local":
+            context.run(variable.set, value)
+    return context
 
 
 def open_transactions() -> dict[str, Any]:

@@ -25,6 +25,7 @@ from thresher.runtime import Opened
 from thresher.stores.admin import pausing
 from thresher.stores.queue.committer import Committer
 from thresher.stores.store import Store
+from thresher.testing import django
 from thresher.testing.hosting import Host, host_async, host_sync
 from thresher.testing.requests import VirtualRequester
 from thresher.testing.stepper import Stepper
@@ -75,12 +76,13 @@ class Harness:
         self._expectations: list[_Expectation] = []
         self._hook_errors: list[BaseException] = []
         self._closed = False
-        self._database = StandIn(clock, for_harness=True)
+        in_django = app.runtime.django_store()
+        self._database = StandIn(clock, in_django.alias if in_django else None, for_harness=True)
         with self._database.write():
             pass  # creates the schema
         self.connection.executescript(_KEEP_PUBLISHED)
         store = Store(self._database)
-        self.opened = Opened("memory://", store, Committer(store))
+        self.opened = Opened("memory://", store, Committer(store), in_django)
         self.requester = VirtualRequester(
             app, store, lambda host, end, done: self._play(host, Mode(), end, False, done)
         )
@@ -199,7 +201,7 @@ class Harness:
             return done()
 
         with self.requester.turn(host):
-            return self._step(host, mode, end, exact, collected)
+            return django.without_locals().run(self._step, host, mode, end, exact, collected)
 
     def _step(
         self, host: Host, mode: Mode, end: float | None, exact: bool, done: Callable[[], bool]

@@ -7,18 +7,24 @@ it is a stand-in in memory, and never the real database.
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partialmethod
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
 from weakref import WeakSet
 
+from asgiref.sync import AsyncToSync, sync_to_async
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
 from thresher.clock import Clock
 from thresher.core.errors import ConfigError
-from thresher.integrations.stand_in import StandIn
-from thresher.stores import MEMORY, check_url, open_store
+from thresher.integrations.stand_in import StandIn, only_test_is_open
+from thresher.stores import MEMORY, check_url, open_store, sqlite_path
+from thresher.stores.sqlite.database import SQLite
+from thresher.stores.sqlite.locks import blocks_writers
 from thresher.stores.store import Store
 
 _real_names: dict[str, Any] = {}
@@ -27,23 +33,48 @@ _test_stores: WeakSet[Store] = WeakSet()
 
 def note_real_databases() -> None:
     """Before tests replace their names, so that a real `test_site` is not taken for a test's."""
-    for alias, settings in connections.settings.items():
-        _real_names.setdefault(alias, settings["NAME"])
+    for alias, database in connections.settings.items():
+        _real_names.setdefault(alias, database["NAME"])
 
 
 class DjangoStore:
-    def __init__(self, url: str) -> None:
-        self._alias, _, self._query = url.removeprefix("django://").partition("?")
-        self._locked_by: Any = None  # a connection that has been seen in a test's transaction
+    """Finds and opens the store at a django:// URL, and follows its database's `atomic` blocks."""
 
-    def has_left(self, url: str) -> bool:
-        """Whether tests have moved the store since it was opened at this URL."""
-        return in_test_run() and self.locate() != url
+    def __init__(self, url: str) -> None:
+        self.alias, _, self._query = url.removeprefix("django://").partition("?")
+        self._locked_by: Any = None  # a connection that has been seen in a test's transaction
+        self._located_in: str | None = None
+
+    def connection_in_atomic(self) -> Any:
+        """This thread's connection, if it is in an `atomic` block other than a test's own."""
+        if not settings.configured:  # the harness needs no settings
+            return None
+        connection = self._connection()
+        in_atomic = connection.in_atomic_block and not only_test_is_open(connection)
+        return connection if in_atomic else None
+
+    async def on_calling_thread(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Call the function on the thread that waits for this coroutine in `async_to_sync`, if any.
+
+        Only such a thread can have an `atomic` block around a coroutine. Without one,
+        `sync_to_async` would queue behind other tasks' queries, or wait for this very thread.
+        """
+        if getattr(AsyncToSync.executors, "current", None):
+            with suppress(RuntimeError):  # this task has outlived that thread's wait
+                return await sync_to_async(function)(argument)
+        return function(argument)
+
+    def has_moved(self) -> bool:
+        """Whether tests have moved the store since it was located."""
+        return in_test_run() and self._database_name() != self._located_in
 
     def open(self, url: str, clock: Clock) -> Store:
         if url == MEMORY:
-            return Store(StandIn(clock))
-        store = open_store(url, clock)
+            return Store(StandIn(clock, self.alias))
+        if url.startswith("sqlite:///"):
+            store = Store(_SharedFile(sqlite_path(url), clock, self.alias))
+        else:
+            store = open_store(url, clock, self._login)
         if in_test_run():
             _test_stores.add(store)
             _close_stores_first(self._connection().creation_class)
@@ -51,21 +82,34 @@ class DjangoStore:
 
     def locate(self) -> str:
         """The store's URL, by the settings as they are now."""
+        name = self._located_in = self._database_name()
+        if name is None:
+            return MEMORY
+        if (connection := self._connection()).vendor == "postgresql":
+            return _postgres_url(connection) + (f"&{self._query}" if self._query else "")
+        path = unquote(urlsplit(name).path) if name.startswith("file:") else name
+        return check_url(f"sqlite:///{quote(path)}")
+
+    def _database_name(self) -> str | None:
+        """The `NAME` of the database that holds the store, or None if it must be in memory."""
         connection = self._connection()
         if connection.vendor not in ("sqlite", "postgresql"):
             raise ConfigError(
-                f"Django's database {self._alias!r} is {connection.display_name}, and a store "
+                f"Django's database {self.alias!r} is {connection.display_name}, and a store "
                 "needs SQLite or PostgreSQL. Give store= the alias or the URL of one of those."
             )
         if in_test_run() and not _is_test_database(connection):  # for tests that asked for none
-            return MEMORY
-        if connection.vendor == "postgresql":
-            return _postgres_url(connection) + (f"&{self._query}" if self._query else "")
-        if connection.is_in_memory_db() or self._is_locked_by_test(connection):
-            return MEMORY
-        name = str(connection.settings_dict["NAME"])
-        path = unquote(urlsplit(name).path) if name.startswith("file:") else name
-        return check_url(f"sqlite:///{quote(path)}")
+            return None
+        if connection.vendor == "sqlite" and (
+            connection.is_in_memory_db() or self._is_locked_by_test(connection)
+        ):
+            return None
+        return str(connection.settings_dict["NAME"])
+
+    def _login(self) -> dict[str, Any]:
+        """A backend may make a new password for each connection, as for a cloud's IAM."""
+        parameters = self._connection().get_connection_params()
+        return {name: parameters[name] for name in ("user", "password") if name in parameters}
 
     def _is_locked_by_test(self, connection: Any) -> bool:
         """A `TestCase` holds SQLite's write lock to its end. Other threads cannot see that."""
@@ -75,17 +119,36 @@ class DjangoStore:
 
     def _connection(self) -> Any:
         try:
-            if self._alias in connections:
-                return connections[self._alias]
+            if self.alias in connections:
+                return connections[self.alias]
         except ImproperlyConfigured as error:
             raise ConfigError(
-                f"The store django://{self._alias} needs Django's settings: {error} For the "
+                f"The store django://{self.alias} needs Django's settings: {error} For the "
                 "command line, use `python manage.py thresher`."
             ) from None
         raise ConfigError(
-            f"Django's DATABASES has no alias {self._alias!r}, only {', '.join(connections)}. "
+            f"Django's DATABASES has no alias {self.alias!r}, only {', '.join(connections)}. "
             "Name one of those, as in django://default."
         )
+
+
+class _SharedFile(SQLite):
+    """A SQLite store in Django's file, which Django's own connection may have locked."""
+
+    def __init__(self, path: Path, clock: Clock, alias: str) -> None:
+        super().__init__(path, clock)
+        self._alias = alias
+
+    def refuse_inside_handler_transaction(self) -> None:
+        super().refuse_inside_handler_transaction()
+        raw = connections[self._alias].connection
+        if raw is not None and blocks_writers(raw):
+            raise ConfigError(
+                f"This thread's connection to Django's database {self._alias!r} has locked the "
+                "SQLite file, in a transaction or a query that is still being read. A write apart "
+                "from it, such as a request or a publish with connection=False, would wait for "
+                "ever. Do it afterwards, as with transaction.on_commit, or publish inside atomic."
+            )
 
 
 def in_test_transaction(connection: Any) -> bool:

@@ -5,6 +5,7 @@ nothing. A statement may also be silent for good reason. So after a while a seco
 whether the first one's backend is still at work.
 """
 
+import asyncio
 import time
 from collections.abc import Callable, Generator
 from functools import partial
@@ -38,7 +39,7 @@ class Connection(psycopg.Connection[Any]):
         """The option `report` is told why it failed, or "". A pool would keep that to itself."""
         opened_at, report = time.monotonic(), options.pop("report", lambda why: None)
         try:
-            connection = super().connect(conninfo, **options)
+            connection = super().connect(conninfo, **_with_login(options))
         except psycopg.Error as error:
             report(str(error))
             raise
@@ -56,9 +57,25 @@ class AsyncConnection(psycopg.AsyncConnection[Any]):
 
     patience = LONGEST_SILENCE
 
+    @classmethod
+    async def connect(cls, conninfo: str = "", **options: Any) -> Self:
+        return await super().connect(conninfo, **await asyncio.to_thread(_with_login, options))
+
     async def wait(self, gen: Steps[T], *arguments: Any, **options: Any) -> T:
         watched = _watched(self, gen, lambda silent_for: silent_for < self.patience)
         return await super().wait(watched, *arguments, **options)
+
+
+def _with_login(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with the function `login` replaced by the user and password that it gives."""
+    options = dict(options)
+    login = options.pop("login", dict)
+    try:
+        return {**options, **login()}
+    except Exception as error:  # whoever makes passwords may be down, as a server may
+        raise psycopg.OperationalError(
+            f"getting a password raised {type(error).__name__}: {error}"
+        ) from error
 
 
 def _watched(

@@ -49,11 +49,12 @@ _FREE_PLANNER = "; ".join(f"SET LOCAL {name} TO DEFAULT" for name in PLANNER)
 class Postgres:
     one_writer = False
 
-    def __init__(self, url: str, clock: Clock) -> None:
+    def __init__(self, url: str, clock: Clock, login: Callable[[], dict[str, Any]]) -> None:
         self.clock = clock
         self.address = schema.parse_url(url)
         self.name = self.address.name
         self.identity: Record | None = None  # what a caller's connection is checked against
+        self._options = {**self.address.options, "login": login}
         self._channel = f"thresher {self.address.schema}"
         self._pool: ConnectionPool[Connection] | None = None
         self._opening = threading.Lock()
@@ -299,7 +300,7 @@ class Postgres:
             )
             self._direct = pid == connection.info.backend_pid  # a pooler makes up its own
             self._durable_by_default = synchronous != "off"
-        options = {**self.address.options, "report": partial(setattr, self, "_refusal")}
+        options = {**self._options, "report": partial(setattr, self, "_refusal")}
         return ConnectionPool(
             kwargs={**options, "autocommit": True, "prepare_threshold": None},
             connection_class=Connection,
@@ -319,7 +320,7 @@ class Postgres:
             connection.execute("; ".join(f"SET {n} = {v}" for n, v in PLANNER.items()))
 
     def _connect(self) -> Connection:
-        return Connection.connect(**self.address.options, autocommit=True, prepare_threshold=None)
+        return Connection.connect(**self._options, autocommit=True, prepare_threshold=None)
 
     def _take_idle(
         self, idle: list[PostgresHandlerTransaction]
@@ -334,7 +335,7 @@ class Postgres:
         driver = Connection if need is Need.PSYCOPG else AsyncConnection
         threshold = 5 if self._direct else None
         try:
-            opening = driver.connect(**self.address.options, prepare_threshold=threshold)
+            opening = driver.connect(**self._options, prepare_threshold=threshold)
             return PostgresHandlerTransaction(finish(opening, loop), loop, self.transaction)
         except psycopg.Error as error:
             raise self.explain(error) from error

@@ -53,7 +53,7 @@ class WithHarness:
             place(3)
         app.publish(Placed(4), connection=connection)
         with transaction.atomic():
-            app.publish(Placed(5))  # not in the transaction
+            app.publish(Placed(5), connection=False)
             transaction.set_rollback(True)
         self.harness.advance(1)
         assert [event.order for event in self.harness.calls_of(ship)[0].items] == [1, 2, 3, 4, 5]

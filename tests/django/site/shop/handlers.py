@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from django.db import connection, transaction
+from django.db import transaction
 
 import thresher
 from thresher.integrations.django import close_stale_connections
@@ -22,7 +22,7 @@ class Shipped:
 def ship(events: list[Placed]):
     with transaction.atomic():
         Order.objects.filter(pk__in=[event.order for event in events]).update(shipped=True)
-        app.publish_many([Shipped(event.order) for event in events], connection=connection)
+        app.publish_many([Shipped(event.order) for event in events])
 
 
 @thresher.handler
@@ -36,7 +36,7 @@ app = thresher.App([ship, mail], store="django://default", middleware=[close_sta
 @transaction.atomic
 def place(number):
     Order.objects.create(pk=number)
-    app.publish(Placed(number), connection=connection)
+    app.publish(Placed(number))
 
 
 def finished():
