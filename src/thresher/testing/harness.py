@@ -10,7 +10,7 @@ from random import Random
 from typing import Any
 
 from thresher.app import App
-from thresher.clock import VirtualClock
+from thresher.clock import Clock, VirtualClock
 from thresher.core.contents import Contents
 from thresher.core.diagnosis import leaves
 from thresher.core.errors import ConfigError
@@ -77,9 +77,10 @@ class Harness:
         self._hook_errors: list[BaseException] = []
         self._closed = False
         in_django = app.runtime.django_store()
-        self._database = StandIn(clock, in_django.alias if in_django else None, for_harness=True)
+        self._database = StandIn(Clock(), in_django.alias if in_django else None, for_harness=True)
         with self._database.write():
             pass  # creates the schema
+        self._database.clock = clock  # only now, because reading it would start it
         self.connection.executescript(_KEEP_PUBLISHED)
         store = Store(self._database)
         self.opened = Opened("memory://", store, Committer(store), in_django)

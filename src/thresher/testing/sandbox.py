@@ -5,28 +5,33 @@ It holds for all threads, for apps that are built later, and for `publish = app.
 """
 
 import threading
-import time
 from contextlib import ExitStack
-from functools import partial
+from datetime import datetime
+from functools import partial, partialmethod
 from typing import Any, NoReturn, Self
 from unittest.mock import patch
 from weakref import WeakSet
 
+from msgspec.structs import replace
+
 from thresher.app import App
-from thresher.clock import VirtualClock
 from thresher.core.errors import ConfigError
+from thresher.core.messages import PublishOptions
+from thresher.core.routing import Router
 from thresher.runtime import Runtime
 from thresher.testing import django, hosting
+from thresher.testing.clock import SandboxClock
 from thresher.testing.harness import Harness
 
 _real_open = Runtime.open
+_real_chunks = Router.chunks
 
 
 class Sandbox:
     """Inside this context manager each app has an empty store in memory. They share one clock."""
 
     def __init__(self) -> None:
-        self._clock = VirtualClock(int(time.time()))
+        self._clock = SandboxClock()
         self._harnesses: dict[App, Harness] = {}
         self._lock = threading.RLock()
         self._patches = ExitStack()
@@ -53,7 +58,8 @@ class Sandbox:
             "requester": lambda runtime: self.harness(runtime.app).requester,
             "working": _refuse_worker,
         }
-        for owner, replacements in [(App, methods), (Runtime, parts)]:
+        routing = {"chunks": partialmethod(_chunks_on_clock, self._clock)}
+        for owner, replacements in [(App, methods), (Runtime, parts), (Router, routing)]:
             for name, replacement in replacements.items():
                 self._patches.enter_context(patch.object(owner, name, replacement))
         self._patches.enter_context(django.committing_inside_tests())
@@ -88,6 +94,19 @@ class _Guard:
                 "use the app's real store. Join it before that test ends."
             )
         return method(self._runtime, *arguments)
+
+
+def _chunks_on_clock(
+    router: Router,
+    clock: SandboxClock,
+    messages: Any,
+    options: PublishOptions,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    if isinstance(options.at, datetime) and options.at.tzinfo:  # the router refuses any other
+        options = replace(options, at=clock.translate(options.at))
+    return _real_chunks(router, messages, options, *rest, **named)
 
 
 def _refuse_worker(*_: object) -> NoReturn:
