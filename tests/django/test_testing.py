@@ -34,11 +34,11 @@ def test_they_pass_and_leave_the_real_database_alone(request, project, site, kin
     url = request.getfixturevalue(f"{kind.split()[0]}_url")
     manage = site(url, TEST={"NAME": "for_tests.db"} if kind == "sqlite file" else {})
     if runner == "django":
-        assert "Ran 13 tests" in manage("test", "shop.cases")
+        assert "Ran 18 tests" in manage("test", "shop.cases")
     else:
         project.write("test_fixtures.py", FIXTURES)
         result = project.run(*PYTEST, "shop/cases.py", "test_fixtures.py")
-        assert "\n14 passed" in result.stdout, result.stdout + result.stderr
+        assert "\n19 passed" in result.stdout, result.stdout + result.stderr
     assert tables(url) == []
     if kind == "postgres":  # Django could drop the test database
         copies = "SELECT 1 FROM pg_database WHERE datname = 'test_' || current_database()"

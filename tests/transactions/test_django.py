@@ -416,6 +416,44 @@ def test_a_drain_from_a_view_gives_an_async_handler_another_thread(run, postgres
     )
 
 
+def test_on_another_store_a_publish_joins_nothing_by_itself(run, shared_url):
+    run(
+        shared_url,
+        f"""{SHIPPING}
+        app = thresher.App([ship], store=url)
+        with transaction.atomic():
+            for publish in forms:
+                publish(1)
+                publish(2, connection=False)
+            transaction.set_rollback(True)
+        assert delivered() == [1, 2] * 4
+        """,
+    )
+
+
+def test_the_harness_needs_no_settings_for_a_django_store(project):
+    project.write(
+        "script.py",
+        """
+        import dataclasses, thresher
+        from thresher.testing import Sandbox
+
+        @dataclasses.dataclass
+        class Placed: ...
+
+        @thresher.handler
+        def ship(item: Placed): ...
+
+        with Sandbox():
+            app = thresher.App([ship], store="django://default")
+            app.publish(Placed())
+            print(app.drain().handled)
+        """,
+    )
+    result = project.run(sys.executable, "script.py")
+    assert result.stdout == "1\n", result.stderr
+
+
 def test_the_middleware_names_its_extra(project):
     script = "import sys; sys.modules['django'] = None; import thresher.integrations.django"
     assert "pip install 'thresher[django]'" in project.run(sys.executable, "-c", script).stderr

@@ -1,4 +1,3 @@
-from django.db import connection
 from django.db.models.signals import post_delete, post_save
 from django.dispatch import receiver
 
@@ -8,9 +7,9 @@ from .models import Article
 
 @receiver(post_save, sender=Article)
 def article_saved(instance, **_):
-    app.publish(Upsert(instance.pk, instance.text), connection=connection)
+    app.publish(Upsert(instance.pk, instance.text))
 
 
 @receiver(post_delete, sender=Article)
 def article_deleted(instance, **_):
-    app.publish(Delete(instance.pk), connection=connection)
+    app.publish(Delete(instance.pk))

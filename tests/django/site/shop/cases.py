@@ -6,6 +6,7 @@ from asgiref.sync import sync_to_async
 from django.core.management import CommandError, call_command
 from django.db import IntegrityError, connection, transaction
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
+from django.utils import timezone, translation
 
 from thresher.testing import Sandbox
 
@@ -23,7 +24,7 @@ class WithHarness:
 
     async def test_they_do_in_an_async_test_too(self):
         await sync_to_async(place)(1)
-        await app.publish_async(Placed(2), connection=connection)
+        await app.publish_async(Placed(2))
         assert (await self.harness.drain_async()).handled == 4
         assert await sync_to_async(finished)() == [1]
 
@@ -31,6 +32,34 @@ class WithHarness:
         await sync_to_async(place)(1)
         assert (await sync_to_async(self.harness.drain)()).handled == 2
         assert await sync_to_async(finished)() == [1]
+
+    def test_handlers_do_not_inherit_the_tests_language_or_zone(self):
+        seen = self.note_language_and_zone()
+        with translation.override("de"), timezone.override("Asia/Tokyo"):
+            app.publish_many([Placed(1), Shipped(1)])
+            self.harness.drain()
+            assert translation.get_language() == "de"
+        assert seen == [("en-us", "America/Chicago")] * 2
+
+    async def test_nor_those_of_an_async_test(self):
+        seen = self.note_language_and_zone()
+        with translation.override("de"), timezone.override("Asia/Tokyo"):
+            await app.publish_many_async([Placed(1), Shipped(1)])
+            await self.harness.drain_async()
+        assert seen == [("en-us", "America/Chicago")] * 2
+
+    def note_language_and_zone(self):
+        seen = []
+
+        def note(_):
+            seen.append((translation.get_language(), timezone.get_current_timezone_name()))
+
+        async def note_async(event):
+            note(event)
+
+        self.harness.stub(ship, note)
+        self.harness.stub("mail", note_async)
+        return seen
 
     def test_only_what_commits_is_delivered(self):
         with transaction.atomic():
@@ -67,6 +96,11 @@ class InATransaction(WithHarness, TestCase):
         assert callbacks == []
         with self.assertNumQueries(4):  # two updates, and the savepoint around one
             self.harness.drain()
+
+    def test_a_publish_on_commit_arrives_when_the_callbacks_are_run(self):
+        with self.captureOnCommitCallbacks(execute=True), transaction.atomic():
+            transaction.on_commit(lambda: app.publish(Placed(1)))
+        assert self.harness.published == [Placed(1)]
 
 
 class Committing(WithHarness, TransactionTestCase):
