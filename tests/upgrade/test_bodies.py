@@ -1,9 +1,10 @@
-"""Bodies that release 0.1.0 stored come back as the values that it gave."""
+"""Bodies that an old release stored come back as the values that it gave."""
 
 import sys
-from pathlib import Path
 
-RELEASE = Path(__file__).with_name("thresher-0.1.0.zip")
+import pytest
+
+from tests.upgrade import releases
 
 APP = """
     import dataclasses, datetime
@@ -48,11 +49,10 @@ APP = """
 """
 
 
-def test_its_bodies_decode_to_the_same_values_and_its_messages_are_still_taken(project):
+@pytest.mark.parametrize("format", releases.RELEASES)
+def test_its_bodies_decode_to_the_same_values_and_its_messages_are_still_taken(project, format):
     project.write("shop.py", APP)
-    old = f"import sys; sys.path.insert(0, {str(RELEASE)!r}); from shop import *; "
-    old += "assert '.zip' in thresher.__file__; app.publish_many(sent)"
+    releases.run(project, format, "from shop import *; app.publish_many(sent)")
     new = "from shop import *; app.publish_many(sent); app.drain(); assert seen == 2 * sent, seen"
-    for script in (old, new):
-        result = project.run(sys.executable, "-c", script)
-        assert result.returncode == 0, result.stderr
+    result = project.run(sys.executable, "-c", new)
+    assert result.returncode == 0, result.stderr
