@@ -40,11 +40,13 @@ class Limit:
             count = getattr(self, option)
             if count is not None and not (type(count) is int and 0 < count <= MAX_COUNT):
                 raise ConfigError(
-                    f"Limit {name}: {option} must be a whole number above 0; got {shown(count)}."
+                    f"Limit {name}: {option} must be a whole number above 0, and at most "
+                    f"{MAX_COUNT:g}; got {shown(count)}."
                 )
         if weight is not None and not (isinstance(weight, int | float) and 0 < weight <= MAX_COUNT):
             raise ConfigError(
-                f"Limit {name}: weight must be a number above 0; got {shown(weight)}."
+                f"Limit {name}: weight must be a number above 0, and at most {MAX_COUNT:g}; "
+                f"got {shown(weight)}."
             )
         if not (self.has_rate or self.concurrency):
             raise ConfigError(
