@@ -17,6 +17,7 @@ from typing import Any
 from thresher.core.errors import ConfigError
 from thresher.core.handlers import AnyHandler, Handler, check_max_attempts
 from thresher.core.intake import intakes_for
+from thresher.core.keys import encode_key
 from thresher.core.letters import Hook
 from thresher.core.limits import check_one_meaning
 from thresher.core.messages import Headers, PerMessage, PublishOptions
@@ -34,6 +35,7 @@ from thresher.messages import Messages
 from thresher.runtime import Runtime
 from thresher.stores.admin import pausing
 from thresher.stores.admin.status import QueueStatus, read_status
+from thresher.stores.queue import versions
 from thresher.stores.queue.publish import spooled
 from thresher.worker.context import Middleware
 from thresher.worker.session import run_loop
@@ -63,7 +65,7 @@ class App:
             filter(None, [lifespan, on_dead_letter]), "lifespan and on_dead_letter are functions"
         )
         check_one_meaning(limit for handler in self.handlers.values() for limit in handler.limits)
-        router = Router(self.handlers.values())
+        router = Router(self.handlers.values(), lambda: self.runtime.clock.now())
         self.runtime = Runtime(
             app=self,
             handlers=self.handlers,
@@ -277,6 +279,17 @@ class App:
     def resume(self, handler: str | AnyHandler, tenant: str | None = None) -> None:
         """End a handler's pauses, or one tenant's. What is failing there is tried at once."""
         pausing.resume(self.runtime.database, *check_target(self.runtime, handler, tenant))
+
+    def forget_versions(
+        self, handler: str | AnyHandler, tenant: str | None = None, key: object = None
+    ) -> int:
+        """Forget which versions a handler has handled, so that lower ones run. Returns how many.
+
+        `tenant`, and a `key` as `coalesce_by` gives it, narrow that down.
+        """
+        queue, tenant = check_target(self.runtime, handler, tenant)
+        encoded = encode_key(key)
+        return versions.forget(self.runtime.database, queue, tenant, [encoded] if encoded else None)
 
     def close(self) -> None:
         """Release connections and threads. A later use opens them again."""

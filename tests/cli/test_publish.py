@@ -321,3 +321,11 @@ def test_memory_does_not_grow_with_the_file(shop, cli, tmp_path, monkeypatch, la
 
     assert 1.25 * peak(10_000) > peak(50_000)
     assert app.status()["ship"].waiting == 60_000
+
+
+@pytest.mark.parametrize("wait", ["--delay 1m", "--at 2100-01-01"])
+def test_messages_that_would_expire_before_they_are_due_are_refused(shop, cli, wait):
+    app = shop(Desk().handler())
+    result = cli(f"publish shop:app Order {wait} --expires-in 10s", input='{"number": 1}', code=1)
+    assert result.stderr.startswith("Error: This message would expire after 10 s")
+    assert app.status()["ship"].pending == 0

@@ -409,7 +409,7 @@ def test_a_wrong_duration_is_named(open_app, name, value):
 @pytest.mark.parametrize("delay", [1e300, timedelta.max])
 def test_a_delay_past_the_calendar_is_only_long(make_app, delay):
     app = make_app(collector(Job, []))
-    app.publish(Job(1), delay=delay, expires_in=delay)
+    app.publish(Job(1), delay=delay, expires_in=1e301)
     assert (app.drain().left, app.status()["work"].scheduled) == (1, 1)
 
 

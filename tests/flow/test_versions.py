@@ -105,3 +105,34 @@ def test_a_move_keeps_the_later_of_two_kinds(open_app, shared_url, clock, first)
     move(apps["new"].runtime.store, "old", spies["new"].handler, force=False)
     one_by_one(apps["new"], 2)
     assert 2 not in spies["new"].handled
+
+
+@pytest.mark.parametrize(
+    ("chosen", "run_again"),
+    [
+        ({}, {0, 1, 2, 3, 4}),
+        ({"tenant": "a"}, {1, 2}),
+        ({"key": ("k", 0)}, {0, 2, 4}),
+        ({"tenant": "a", "key": ("k", 1)}, {1}),
+        ({"tenant": "%"}, set()),
+    ],
+)
+def test_forgotten_versions_let_lower_ones_run(make_app, chosen, run_again):
+    options = {
+        "coalesce_by": lambda job: ("k", job.n % 2),
+        "group_by": lambda job: job.n % 10 if job.n % 10 > 1 else None,
+        "version_by": lambda job: job.n,
+    }
+    spy, other = Spy(**options), Spy(name="other", **options)
+    app = make_app(spy.handler, other.handler)
+
+    def run(numbers):
+        app.publish_many(
+            map(Job, numbers), tenant=lambda job: [None, "a", "a", "ab", "é"][job.n % 10]
+        )
+        app.drain()
+
+    run(range(10, 15))
+    assert app.forget_versions(spy.handler, **chosen) == len(run_again)
+    run(range(5))
+    assert (set(spy.handled[5:]), other.handled[5:]) == (run_again, [])

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
@@ -27,7 +28,10 @@ CHUNK_BYTES = 4 * 2**20
 class Router:
     """Routes by exact class. Every handler of a class gets its own copy."""
 
-    def __init__(self, handlers: Iterable[AnyHandler]) -> None:
+    def __init__(
+        self, handlers: Iterable[AnyHandler], now: Callable[[], float] = time.time
+    ) -> None:
+        self.now = now
         self._routes: dict[type, tuple[Codec, list[tuple[AnyHandler, str]]]] = {}
         for handler in handlers:
             for cls, codec in handler.codecs.items():
@@ -66,6 +70,8 @@ class Router:
         wait = None if delay is None else seconds(delay, "delay") or None
         life = None if expires_in is None else seconds(expires_in, "expires_in")
         due = None if at is None else _due_time(at, delay)
+        if life is not None:
+            _check_outlives(wait if due is None else due - self.now(), life)
         if type(priority) is not int or abs(priority) > MAX_PRIORITY:
             priority = check_priority(priority)
         added = self.add_headers() if self.add_headers else None
@@ -161,6 +167,14 @@ def _due_time(at: datetime, delay: Duration | None) -> float:
     if delay is not None:
         raise ConfigError("at and delay both say when the message is due. Give one.")
     return to_timestamp(at, "at")
+
+
+def _check_outlives(wait: float | None, life: float) -> None:
+    if wait and wait >= life:
+        raise ConfigError(
+            f"This message would expire after {life:g} s, and is not due for {wait:g} s, so it "
+            "could never run. expires_in counts from now: add the wait to it."
+        )
 
 
 def _encode_headers(headers: Headers | None, added: Headers | None) -> str | None:
