@@ -50,7 +50,8 @@ def test_it_works_or_raises_and_loses_nothing(format, project, open_app, shared_
             assert app.request(Job(-1, key), id=f"request-{n}") == n
 
 
-def test_an_old_release_refuses_a_store_of_a_later_format(project, open_app, shared_url):
+@pytest.mark.parametrize("format", releases.RELEASES)
+def test_an_old_release_refuses_a_store_of_a_later_format(format, project, open_app, shared_url):
     open_app(shared_url).status()
-    refused = project.run(*releases.python(1, f"thresher.App([], {shared_url!r}).status()"))
+    refused = project.run(*releases.python(format, f"thresher.App([], {shared_url!r}).status()"))
     assert "newer release" in refused.stderr

@@ -247,13 +247,16 @@ def test_pauses_hold_until_they_are_ended(old):
 
 @only_format_2
 def test_schedules_keep_their_next_ticks(old):
-    """One that began anew would not publish the tick that it missed."""
-    app = old.open("ticks", schedules=states.schedules())
+    """One that began anew, at its first drain, would not be due yet."""
+    every, cron = states.schedules()
+    app = old.open("ticks", schedules=[every])
+    old.clock.advance(WAIT - 60)
     assert app.drain().handled == 0
+    old.clock.advance(60)
+    assert app.drain().handled == 1
     old.clock.advance(366 * DAY)
-    app.drain()
-    app.drain()
-    assert sorted(job.key for job in old.items("ticks")) == ["cron", "every"]
+    old.open("ticks", schedules=[cron]).drain()
+    assert [job.key for job in old.items("ticks")] == ["every", "cron"]
 
 
 @only_format_2
