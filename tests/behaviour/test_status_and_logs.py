@@ -67,17 +67,25 @@ def test_a_scope_is_degraded_for_as_long_as_it_holds_a_suspect(make_app, clock):
     assert (status.state, status.since, status.dead_at, status.dead) == ("ok", None, None, 1)
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_scope_is_down_after_a_minute_however_few_its_messages(make_app, clock, count):
-    app = make_app(Spy(max_wait=0).handler)
-    app.publish_many(jobs(count, bad=range(count)))
+@pytest.mark.parametrize(
+    ("count", "error", "state"),
+    [(1, ValueError, "degraded"), (1, ConnectionError, "down"), (2, ValueError, "down")],
+)
+def test_a_scope_is_down_after_a_minute_unless_one_bad_message_explains_it(
+    make_app, clock, count, error, state
+):
+    def act(items):
+        raise error
+
+    app = make_app(Spy(act, max_wait=0).handler)
+    app.publish_many(jobs(count))
     worker, start = Stepper(app), clock.now()
     worker.run(59)
     assert app.status()["work"].state == "degraded"
     for seconds in (2, 3600):
         worker.run(seconds)
         status = app.status()["work"]
-        assert (status.state, status.dead) == ("down", 0)
+        assert (status.state, status.dead) == (state, 0)
         assert status.since.timestamp() == pytest.approx(start, abs=0.1)
 
 
@@ -133,7 +141,7 @@ def test_any_answer_ends_an_outage(open_app, shared_url, clock, answer):
 
 def test_many_failing_scopes_make_few_lines_about_being_down(open_app, clock, caplog):
     app = open_app("memory://", Spy(max_wait=0).handler, clock=clock)
-    app.publish_many(jobs(60, bad=range(60)), tenant=lambda job: str(job.n))
+    app.publish_many(jobs(120, bad=range(120)), tenant=lambda job: str(job.n // 2))
     worker = Stepper(app)
     for n in range(200):
         app.publish(Job(n), tenant="healthy")

@@ -253,7 +253,8 @@ def test_crash_proof_a_suspect_that_ends_its_worker_gets_5_more_tries(
     app.publish_many(jobs(4, bad=[0]))
     start = clock.now()
     later = [at - start for at, _ in run_with_crashes(app, clock, 4000, hangs) if at > start + 5]
-    assert later == pytest.approx([720, 1440, 2160, 2880, 3600], abs=5)
+    assert later[:3] + later[4:] == pytest.approx([720, 1440, 2160, 3600], abs=5)
+    assert 1.4 * 2160 < later[3] < 1.51 * 2160
     assert [(d.message.n, d.error_type) for d in app.dead_letters.find()] == [(0, error)]
 
 

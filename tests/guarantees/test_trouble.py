@@ -72,7 +72,7 @@ def test_patient_only_idle_time_after_a_recovery_extends_it(idle_first, dead_aft
             trial.run(20)
         trial.run(dead_after - trial.now)
         assert (trial.dead, len(trial.handled_at)) == ([], 10)
-        trial.run(200)
+        trial.run(200 if idle_first else dead_after / 2)  # only one try is ever made early for that
         assert trial.dead == [0]
 
 

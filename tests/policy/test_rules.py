@@ -40,12 +40,13 @@ def batch(count, **fields):
     return Batch("root", [[n] for n in range(count)], **{"count": count, **fields})
 
 
-def lease(batch, scope=WELL, queue=WELL, kind=Kind.RESUME, peers=0):
+def lease(batch, scope=WELL, queue=WELL, kind=Kind.RESUME):
     seqs = [seq for item in batch.items[: batch.count] for seq in item]
     rows = [
-        Row(n, 0, str(n), "Job", None, None, None, None, 0, None, 0, None, 2, b"{}") for n in seqs
+        Row(n, 0, str(n), "Job", None, None, None, None, 0, None, 0, None, None, 2, b"{}")
+        for n in seqs
     ]
-    return Lease("id", "work", "", kind, batch, rows, {}, NOW, scope, queue, peers)
+    return Lease("id", "work", "", kind, batch, rows, {}, NOW, scope, queue)
 
 
 def suspect(age, **fields):
@@ -101,11 +102,11 @@ def test_with_no_retry_for_it_takes_two_failures_of_its_own_with_a_pass_between(
 
 
 @pytest.mark.parametrize("age", [0, 10, 100, 1000, 10_000])
-def test_a_woken_suspect_is_due_within_30_s_or_a_fifth_of_its_age(age):
-    for peers in (0, 3, 500):
-        [aside] = fail(lease(suspect(age), peers=peers), TimeoutError).batches
-        assert NOW < aside.soon_at <= min(NOW + max(30, age / 5), aside.due_at)
-        assert peers > suspects.CROWD or aside.due_at == aside.soon_at
+def test_a_suspect_waits_half_its_age_and_an_eighth_once_woken(age):
+    [aside] = fail(lease(suspect(age)), TimeoutError).batches
+    half = max(age / 2, 1)
+    assert 0.8 * half <= aside.due_at - NOW <= half
+    assert (aside.soon_at - NOW, aside.pass_at) == (half / 4, None)
 
 
 def test_suspects_join_only_as_far_as_their_weight_allows():
@@ -114,8 +115,9 @@ def test_suspects_join_only_as_far_as_their_weight_allows():
         for n in range(5)
     ]
     heavy = policy(weigh=lambda job: 4, max_weight=12)
-    assert suspects.join(woken, "new", heavy, NOW).items == [[0], [1], [2]]
-    assert suspects.join([replace(woken[0], crashes=2), *woken[1:]], "new", heavy, NOW).suspect
+    assert suspects.join(woken, "new", WELL, heavy, NOW).items == [[0], [1], [2]]
+    assert suspects.may_share(woken[0], True, heavy)
+    assert not suspects.may_share(replace(woken[0], crashes=2), True, heavy)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +201,7 @@ def test_no_input_is_changed(seed):
         before = repr(call)
         judge = Judge(call, rules, NOW, random)
         error = random.choice([None, None, KeyError(), KeyError(), OSError(), RetryLater(1)])
-        verdict = judge.raised(error) if error else judge.returned({}, {})
+        verdict = judge.raised(error) if error else judge.returned()
         left = repr(verdict.batches)
         scope, queue = health.ended(scope, queue, call, verdict, 100, NOW)
         assert (repr(inputs), repr(call), repr(verdict.batches)) == (given, before, left)

@@ -26,12 +26,14 @@ class OperatedWorld(World):
                 self.try_now: 1,
             }
             self.random.choices(list(actions), list(actions.values()))[0]()
+            self.tries.hurried_at = self.clock.now()
             self.check_ledger()
             self.check_counts()
         super().work()
 
     def calm_down(self):
         self.app.resume("work")
+        self.tries.hurried_at = self.clock.now()
         self.paused.clear()
         super().calm_down()
 
@@ -49,6 +51,7 @@ class OperatedWorld(World):
         assert gone <= matching - running, "it took a message that it should have left"
         self.fates.update(dict.fromkeys(gone, "dead" if action == "dead_letter" else "discarded"))
         self.excused |= gone
+        self.tries.options_changed = True  # what is left of a suspect's item starts afresh
 
     def retry(self):
         filters, delayed = self._filters(), self._find(state="scheduled")

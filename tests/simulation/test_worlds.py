@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.simulation.operator import OperatedWorld
+from tests.simulation.quiet import QuietWorld
 from tests.simulation.troubled import TroubledWorld
 from tests.simulation.world import World
 
@@ -46,3 +47,9 @@ def test_trouble_kills_only_poison_and_costs_few_calls(group):
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_an_operator_loses_doubles_and_blocks_nothing(group):
     play(OperatedWorld, group, 40, 5_000)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_few_tries_in_quiet_queues(group):
+    play(QuietWorld, group, 100, 3_000)

@@ -7,6 +7,7 @@ import math
 from random import Random
 
 from tests.simulation import troubles
+from tests.simulation.tries import Tries
 from tests.support.trouble import Trial
 from thresher import Probe
 
@@ -35,8 +36,13 @@ class TroubledWorld:
                 self.kind, random, self.seconds, self.size, lambda n: self.trial.sent_at[n]
             )
         self.concurrency = random.choice([1, 1, 4])
+        is_by_item = self.kind in ("outage", "shard", "early", "flapping", "scopes")
+        self.reports = random.choice([None, None, "fail"]) if is_by_item else None
+        self.tries = Tries()
         self.trial = Trial(
             fails,
+            reports=self.reports,
+            observers=[self.tries],
             error=self.error,
             latency=random.choice([0.002, 0.01, 0.02]),
             seed=seed,
@@ -50,7 +56,8 @@ class TroubledWorld:
     def __str__(self):
         return (
             f"{self.trouble} for {self.seconds:.0f} s, {self.error.__name__}, size {self.size}, "
-            f"concurrency {self.concurrency}, {self.tenants} tenants, {len(self.poison)} poison"
+            f"concurrency {self.concurrency}, {self.tenants} tenants, {len(self.poison)} poison, "
+            f"reported by {self.reports}"
         )
 
     def play(self):
@@ -66,6 +73,7 @@ class TroubledWorld:
         self.check_the_healthy(ended_at)
         self.check_the_calls()
         self.check_the_poison()
+        self.tries.check()
 
     def check_the_healthy(self, ended_at):
         trial = self.trial
@@ -75,7 +83,7 @@ class TroubledWorld:
         work = sum(call.at > ended_at for call in trial.calls) * trial.latency
         if self.kind in ("calls", "items", "flapping"):  # poison may pass for a limit for a while
             work += 60 * len(self.poison)
-        assert trial.ended_at <= ended_at + max(30, self.seconds / 5) + work, "they came late"
+        assert trial.ended_at <= ended_at + max(30, (ended_at + work) / 2) + work, "they came late"
         if self.kind in ("shard", "early", "scopes"):
             struck = {
                 job.n
@@ -91,24 +99,24 @@ class TroubledWorld:
             )
 
     def check_the_calls(self):
-        """A few for each message that is struck, more for the suspects that stand in for the
-        others, and a few a minute for each scope."""
+        """A few to isolate each message that is struck, its own tries, and
+        a few a minute for each scope."""
         trial = self.trial
         failed = [call for call in trial.calls if not call.passed]
         if self.kind == "outage" and self.seconds > 60:
             assert sum(call.at < failed[0].at + 60 for call in failed) <= 60
         struck = len({job.n for call in failed for job in call.jobs})
         scopes = self.tenants + self.failing_scopes
-        backoffs = 20 + 6 * math.log(max(1, trial.now / 120))  # of a suspect, at a sixth of its age
-        suspects = min(struck, 16 * self.tenants) + len(self.poison)
-        bound = 100 + 6 * struck + backoffs * suspects + scopes * trial.now / 10
+        # A suspect waits at least two fifths of its age, or an eighth while others recover.
+        backoffs = 5 + math.log(max(1, trial.now), 1.125 if self.kind == "early" else 1.4)
+        bound = 100 + (6 + backoffs) * struck + scopes * trial.now / 10
         assert len(failed) <= bound, f"{len(failed)} failed calls"
 
     def check_the_poison(self):
         trial = self.trial
         if self.error is RuntimeError:
             trial.publish(self.tenants, tenant=self._tenant)
-            trial.run(self.retry_for + 100)
+            trial.run(1.5 * (trial.now + self.retry_for) + 100 - trial.now)
         else:
             trial.run(600)
             self.app.runtime.clock.advance(GIVE_UP_AFTER)

@@ -9,6 +9,7 @@ from random import Random
 import thresher
 from tests.simulation import troubles
 from tests.simulation.flow import Flow
+from tests.simulation.tries import Tries
 from tests.support.stepper import Stepper
 from thresher.clock import VirtualClock
 from thresher.core.policy.state import Kind
@@ -59,6 +60,9 @@ class World:
             lambda n: self.position[n][0] - START,
         )  # fmt: skip
         self.flow = Flow(random, self.keying)
+        self.reports = random.random() < 0.3  # the handler gives poison to Outcome.fail
+        self.max_attempts = random.choice([None, None, None, 5])
+        self.tries = Tries()
         self.app = None
         self.deploy()
         self.workers = [self._new_worker() for _ in range(random.randint(1, 3))]
@@ -87,6 +91,7 @@ class World:
             self.check_ledger()
         self.calm_down()
         self.check_the_dead()
+        self.tries.check()
         assert len(self.fates) == len(self.messages) > 0
 
     # What can happen
@@ -152,7 +157,9 @@ class World:
         """Workers that start from now on have other options. The old ones go on beside them."""
         app = thresher.App([self._make_handler()], store="memory://", lease=LEASE)
         app.runtime.clock = self.clock
+        app.runtime.observers.append(self.tries)
         if old := self.app:
+            self.tries.options_changed = True
             app.runtime.opened = old.runtime.opened
         self.app = app
         if old:
@@ -273,6 +280,11 @@ class World:
     def check_the_dead(self):
         """Only poison, unless several troubles may have added up to `give_up_after`."""
         dead = {n for n, fate in self.fates.items() if fate == "dead"}
+        if self.max_attempts:
+            for letter in self.app.dead_letters.find():
+                if "max_attempts" in letter.reason:  # a key's older values share the newest's fate
+                    assert letter.attempts >= self.max_attempts or self.keying == "coalesce_by"
+                    self.excused.add(letter.message.n)
         if self.outages <= 1 and not (self.has_other_trouble and self.outage_until > START + DAY):
             assert dead <= self.excused, f"healthy messages died: {sorted(dead - self.excused)}"
         if self.keying != "coalesce_by":
@@ -305,6 +317,7 @@ class World:
             group_by=lambda message: message.group,
             probe=thresher.Probe.bisect(random.choice([1, 3]), random.choice([3600, 7200])),
             timeout=30 * DAY,
+            max_attempts=self.max_attempts,
             **options,
         )
         def work(items: list[Message], outcome: thresher.Outcome):
@@ -320,12 +333,16 @@ class World:
                 if any(message.fault == "named" for message in _parts(item)):
                     self.excused.update(message.n for message in _parts(item))
                     raise thresher.Poison(item)
-            if any(message.fault for message in messages):
+            bad = [item for item in items if any(message.fault for message in _parts(item))]
+            if bad and not self.reports:
                 raise self.error("poison")
             if self.detours and random.random() < 0.3:
                 self.excused.update(self.messages if self.outages else ())
                 for item in random.choices(items, k=3):
                     outcome.retry(item, random.choice([None, 0, 20]))
+            for item in bad:
+                self.excused.update(message.n for message in _parts(item))
+                outcome.fail(item, self.error("poison"))
 
         return work
 
@@ -372,6 +389,7 @@ class World:
             self.crash(worker)
         else:
             worker.end(call)
+            self.tries.ended_at[call.lease.id, call.lease.batch.root] = self.clock.now()
             if call.items is not None:
                 self.flow.check_call(call.lease, list(map(_parts, call.items)))
 

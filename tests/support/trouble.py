@@ -20,28 +20,54 @@ class Made(NamedTuple):
     at: float
     jobs: list[Job]
     passed: bool
+    failed_alone: list[Job]
 
 
 class Trial:
-    """One worker and one handler. Times are seconds from the start. A bad job always fails."""
+    """One worker and one handler. Times are seconds from the start. A bad job always fails.
+
+    The handler raises, unless it `reports` each job that fails to its `Outcome`, by that method.
+    """
 
     def __init__(
-        self, *troubles, error=RuntimeError, latency=0.01, store="memory://", seed=0, **options
+        self,
+        *troubles,
+        error=RuntimeError,
+        reports=None,
+        observers=(),
+        latency=0.01,
+        store="memory://",
+        seed=0,
+        **options,
     ):
         self.calls, self.sent_at, self.handled_at = [], {}, {}
         self.latency = latency
 
-        @thresher.batch(**options)
-        def work(items: list[Job]):
-            fails = any([trouble(self.now, items) for trouble in troubles])  # noqa: C419
-            fails = fails or any(job.bad for job in items)
-            self.calls.append(Made(self.now, items, not fails))
-            if fails:
-                raise error()
+        def fails(items):
+            troubled = any([trouble(self.now, items) for trouble in troubles])  # noqa: C419
+            return troubled or any(job.bad for job in items)
+
+        def note_handled(items):
             for job in items:
                 assert self.handled_at.setdefault(job.n, self.now) == self.now
 
+        def raising(items: list[Job]):
+            failed = items if fails(items) else []
+            self.calls.append(Made(self.now, items, not failed, failed * (len(items) == 1)))
+            if failed:
+                raise error()
+            note_handled(items)
+
+        def reporting(items: list[Job], outcome: thresher.Outcome):
+            failed = [job for job in items if fails([job])]
+            self.calls.append(Made(self.now, items, len(failed) < len(items), failed))
+            for job in failed:
+                outcome.fail(job, error()) if reports == "fail" else outcome.retry(job)
+            note_handled([job for job in items if job not in failed])
+
+        work = thresher.batch(reporting if reports else raising, name="work", **options)
         self.app = thresher.App([work], store=store)
+        self.app.runtime.observers += observers
         self.app.runtime.clock = VirtualClock(START)
         self._worker = Stepper(self.app, seed)
 

@@ -50,6 +50,7 @@ class Charge(Struct, gc=False):
     cost: Cost
     concurrent: list[str]  # the accounts in which it counts as running
     started_at: float | None = None  # stays None if the handler is not called after all
+    used: Cost | None = None  # the real cost, if the handler has given it
     weights: dict[int, float] | None = None  # by `seq`, of rows that were stored without one
 
 

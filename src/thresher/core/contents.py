@@ -13,8 +13,9 @@ from thresher.core.forming import weights
 from thresher.core.handlers import AnyHandler, Batcher
 from thresher.core.keys import decode_scope
 from thresher.core.messages import Envelope, Item, Members
-from thresher.core.policy.state import Death, Lease
+from thresher.core.policy.state import Lease
 from thresher.core.routing import check_weight
+from thresher.core.rules import Death
 from thresher.core.times import to_datetime
 
 # The seam: a call is values, each with the members that share its fate.

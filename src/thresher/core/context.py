@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic
 
+from msgspec import Struct
 from typing_extensions import TypeVar
 
 from thresher.core.errors import ThresherError
+from thresher.core.limits import MAX_COUNT
 from thresher.core.messages import Draft, Envelope, PublishOptions
-from thresher.core.times import Duration, seconds
+from thresher.core.rules import Death, Said
+from thresher.core.times import Duration, seconds, shown
 
 Message = TypeVar("Message", default=Any)
 State = TypeVar("State", default=Any)
@@ -28,6 +31,7 @@ class BatchContext(Generic[Message, State]):
     attempt: int
     tenant: str | None
     group: Any
+    priority: int
     state: State
     _members: Callable[[], tuple[Envelope[Message], ...]] = field(repr=False, compare=False)
 
@@ -56,6 +60,17 @@ class Items:
         return self._positions[id(item)]
 
 
+class Told(Struct, gc=False):
+    """What a handler has told its `Outcome`. Items are known by their position in the call."""
+
+    said: dict[int, Said]
+    follow_ups: list[tuple[list[int], list[Draft]]]  # each with its parent, if it has one
+    weight: float | None = None
+
+    def has_failed_all(self, items: int) -> bool:
+        return sum(isinstance(its, BaseException) for its in self.said.values()) == items
+
+
 class Outcome:
     """Fates and replies for single items, and follow-ups. They take effect if the call returns."""
 
@@ -63,32 +78,44 @@ class Outcome:
         self,
         items: Items,
         tenant: str | None,
+        priority: int,
         draft: Callable[[object, PublishOptions], tuple[str, list[Draft]]],
         reply: Callable[[list[int], object], None],
     ) -> None:
         self._items = items
         self._tenant = tenant
+        self._priority = priority
         self._draft = draft
         self._reply = reply
-        self._dead: dict[int, str | BaseException] = {}
-        self._retry: dict[int, float | None] = {}
-        self._drafts: list[Draft] = []
+        self._told = Told({}, [])
         self._closed = False
 
     def dead_letter(self, item: object, reason: str | BaseException) -> None:
         """Dead-letter this item. The others are handled."""
-        self._check_open()
-        for position in self._items.find(item, "Outcome.dead_letter"):
-            self._retry.pop(position, None)
-            self._dead[position] = reason
+        self._say(item, Death(reason, "its handler dead-lettered it"), "Outcome.dead_letter")
+
+    def fail(self, item: object, error: BaseException) -> None:
+        """Treat this item as if a call with it alone had raised `error`. The others are handled."""
+        if not isinstance(error, BaseException):
+            raise ThresherError(
+                f"Outcome.fail takes an exception, and got a {type(error).__name__}. Make one, as "
+                "in outcome.fail(item, RuntimeError(text))."
+            )
+        self._say(item, error, "Outcome.fail")
 
     def retry(self, item: object, delay: Duration | None = None) -> None:
         """Run this item again after `delay`, or by default after a backoff."""
+        self._say(item, None if delay is None else seconds(delay, "delay"), "Outcome.retry")
+
+    def used(self, *, weight: float) -> None:
+        """Charge the handler's limits this weight for the call, in place of its items' own.
+
+        It counts even if the handler then raises.
+        """
         self._check_open()
-        wait = None if delay is None else seconds(delay, "delay")
-        for position in self._items.find(item, "Outcome.retry"):
-            self._dead.pop(position, None)
-            self._retry[position] = wait
+        if not (isinstance(weight, int | float) and 0 <= weight <= MAX_COUNT):
+            raise ThresherError(f"Outcome.used takes a weight of 0 or more; got {shown(weight)}.")
+        self._told.weight = weight
 
     def reply(self, item: object, value: object) -> None:
         """Give this value to each request that the item stands for. Other messages ignore it."""
@@ -103,25 +130,33 @@ class Outcome:
         id: str | None = None,
         delay: Duration | None = None,
         at: datetime | None = None,
-        priority: int = 0,
+        priority: int | None = None,
         expires_in: Duration | None = None,
         headers: Mapping[str, str] | None = None,
+        parent: object = None,
     ) -> str:
-        """Publish in the transaction that settles this call. The tenant is inherited."""
+        """Publish in the transaction that settles this call. Tenant and priority are inherited.
+
+        `parent` is the item that the message comes from. If that fails, nothing is published.
+        """
         self._check_open()
+        positions = [] if parent is None else self._items.find(parent, "Outcome.publish")
         tenant = self._tenant if tenant is None else tenant
+        priority = self._priority if priority is None else priority
         options = PublishOptions(tenant, id, delay, at, priority, expires_in, headers)
         message_id, drafts = self._draft(message, options)
-        self._drafts += drafts
+        self._told.follow_ups.append((positions, drafts))
         return message_id
+
+    def _say(self, item: object, fate: Said, named_by: str) -> None:
+        self._check_open()
+        self._told.said.update(dict.fromkeys(self._items.find(item, named_by), fate))
 
     def _check_open(self) -> None:
         if self._closed:
             raise ThresherError("This Outcome's call has ended. Use it before the handler returns.")
 
-    def _close(
-        self,
-    ) -> tuple[dict[int, str | BaseException], dict[int, float | None], list[Draft]]:
+    def _close(self) -> Told:
         # `_reply` leads back to the call, whose items would then wait for the garbage collector.
         self._closed, self._reply = True, lambda positions, value: None
-        return self._dead, self._retry, self._drafts
+        return self._told

@@ -12,7 +12,7 @@ from thresher.core.errors import DecodeError, error_text, storable, traceback_te
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import decode_scope, encode_scope
 from thresher.core.messages import DeadLetter, DeadRow
-from thresher.core.policy.state import Lease, Verdict
+from thresher.core.policy.state import RETRIED, Lease, Verdict
 from thresher.core.times import to_datetime
 
 Hook = Callable[[DeadLetter], Any]
@@ -37,13 +37,22 @@ def dead_rows(lease: Lease, verdict: Verdict, now: float) -> list[DeadRow]:
     return letters
 
 
-def failure_of(verdict: Verdict, keep_text: bool) -> tuple[str, str, str] | None:
+def failures_of(
+    lease: Lease, verdict: Verdict, keep_text: bool
+) -> list[tuple[tuple[str, str, str], list[int]]]:
     """What the members that stay in the queue have failed with."""
-    if verdict.retry:
-        return describe("Outcome.retry")
-    if verdict.error is None or verdict.dead or verdict.discarded:  # a Poison is not its mates'
-        return None
-    return describe(verdict.error) if keep_text else (type(verdict.error).__name__, "", "")
+    errors = verdict.errors
+    # A Poison is not its mates' error.
+    if not errors and verdict.error is not None and not (verdict.dead or verdict.discarded):
+        errors = {row.seq: verdict.error for row in lease.rows}
+    failures: dict[int, tuple[tuple[str, str, str], list[int]]] = {}  # many may share an error
+    for seq in errors.keys() - verdict.dead.keys() - set(verdict.discarded):
+        if id(error := errors[seq]) not in failures:
+            shown = error is None or keep_text
+            texts = describe(RETRIED if error is None else error) if shown else None
+            failures[id(error)] = texts or (type(error).__name__, "", ""), []
+        failures[id(error)][1].append(seq)
+    return list(failures.values())
 
 
 def describe(error: BaseException | str) -> tuple[str, str, str]:

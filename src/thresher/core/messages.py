@@ -89,6 +89,7 @@ class Row(Struct, gc=False):
     expires_at: float | None
     attempts: int  # calls that have ended
     failing_since: float | None
+    last_call: str | None  # see `repeated_call`
     size: int
     body: bytes
     ordered: int | None = None  # such a row is never coalesced, whatever its handler has become
@@ -98,6 +99,17 @@ class Row(Struct, gc=False):
 
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at <= now
+
+
+def repeated_call(rows: Sequence[Row]) -> str | None:
+    """The id of a call of exactly these rows, all of which its `Outcome` had run again.
+
+    Such rows wait each by itself. `last_call` is that id, after how many they were.
+    """
+    if (last := rows[0].last_call) is None or any(row.last_call != last for row in rows):
+        return None
+    count, _, call_id = last.partition(" ")
+    return call_id if int(count) == len(rows) else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from thresher.core.errors import ConfigError
 from thresher.core.times import Duration, seconds
@@ -25,6 +25,16 @@ class RetryLater(Exception):
         self.delay = seconds(delay, "RetryLater's delay")
         self.all_scopes = all_scopes
         super().__init__(f"retry in {self.delay:g} s")
+
+
+class Death(NamedTuple):
+    error: BaseException | str
+    reason: str
+
+
+# What an `Outcome` says of an item: it is dead, it failed, or it is to be retried after so many
+# seconds, or with None after a backoff.
+Said = Death | BaseException | float | None
 
 
 class Method(Enum):

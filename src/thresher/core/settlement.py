@@ -21,7 +21,8 @@ class Settlement(Struct, gc=False):
     hooked: bool = False  # `on_dead_letter` may have changed the letters
     given_back: bool = False  # it was leased ahead, and never started
     replies: Mapping[int, Reply] = _NO_REPLIES  # by `seq`; they count only for handled rows
-    failure: tuple[str, str, str] | None = None  # the type, text and traceback, for its members
+    # Each error's type, text and traceback, with the members that stay in the queue after it.
+    failures: Sequence[tuple[tuple[str, str, str], list[int]]] = ()
 
     @property
     def may_wait(self) -> bool:

@@ -25,14 +25,12 @@ class _Lane:
         self.dispatcher = Dispatcher(replace(context, handlers=[handler]), most_calls=1)
         self.calls = self.dispatcher.queues[handler.name]
         self.resting_until = 0.0
-        self.backoff_until = 0.0  # of retries that a drain sits out
         self._seen: set[int] = set()
         self._idle_looks = 0
         self._news_at = now
 
     def note(self, report: Report, now: float) -> None:
         verdict = report.settlement.verdict
-        self.backoff_until = max(self.backoff_until, verdict.backoff_until or 0)
         members = hash(tuple(row.id for row in report.lease.rows))
         if members not in self._seen or verdict.handled or verdict.dead or verdict.discarded:
             self._seen.add(members)
@@ -43,9 +41,9 @@ class _Lane:
         if self._idle_looks > PATIENCE:
             self.resting_until = min(end, now + STRIDE * (now - self._news_at))
 
-    def due_at(self, now: float) -> float:
-        backoff = self.backoff_until if self.backoff_until > now else math.inf
-        return max(self.resting_until, min(self.dispatcher.next_at, backoff))
+    @property
+    def due_at(self) -> float:
+        return max(self.resting_until, self.dispatcher.next_at)
 
 
 class Stepper:
@@ -83,16 +81,16 @@ class Stepper:
             if called or done():
                 continue
             now = clock.now()
-            due = self._due_at(now)
+            due = self._due_at()
             if due == math.inf or due > max(end, now) + TICK:
                 return
             for lane in () if exact else awake:
-                if lane.due_at(now) == due > now:
+                if lane.due_at == due > now:
                     lane.rest_if_stuck(now, end)
-            clock.advance(max(0, self._due_at(now) - now) + TICK)
+            clock.advance(max(0, self._due_at() - now) + TICK)
 
-    def _due_at(self, now: float) -> float:
-        return min([self._scheduler.next_at, *(lane.due_at(now) for lane in self._lanes)])
+    def _due_at(self) -> float:
+        return min([self._scheduler.next_at, *(lane.due_at for lane in self._lanes)])
 
     def _call(self, lane: _Lane) -> bool:
         __tracebackhide__ = True

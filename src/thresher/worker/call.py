@@ -10,15 +10,16 @@ from msgspec.structs import replace
 from thresher.core import replies
 from thresher.core.allowance import Charge
 from thresher.core.contents import Contents, count_within_weight
-from thresher.core.context import BatchContext, Items, Outcome
+from thresher.core.context import BatchContext, Items, Outcome, Told
 from thresher.core.diagnosis import leaves
 from thresher.core.errors import ThresherError, error_text, printable
-from thresher.core.letters import dead_rows, failure_of
+from thresher.core.letters import dead_rows, failures_of
 from thresher.core.messages import Draft, Members
 from thresher.core.ordering import keeps_key_order, without
 from thresher.core.policy import verdicts
-from thresher.core.policy.state import Death, Kind, Lease, Policy, Verdict
-from thresher.core.rules import Poison, RetryLater
+from thresher.core.policy.outcomes import judge_outcome
+from thresher.core.policy.state import RETRIED, Kind, Lease, Policy, Verdict
+from thresher.core.rules import Death, Poison, RetryLater
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.core.signatures import Need
 from thresher.stores.queue.exchange import LeaseLost, settle_alone
@@ -28,6 +29,10 @@ from thresher.worker.hook import through_hook
 
 # How long a batch waits when the store has failed under its handler.
 STORE_FAULT_PAUSE = 1.0
+
+
+class _RollBack(Exception):
+    """Ends the transaction of a call that has returned, but has failed all its items."""
 
 
 class Call:
@@ -42,7 +47,7 @@ class Call:
     _members: Sequence[Members] = ()
     _outcome: Outcome | None = None
     _replies: dict[int, replies.Reply] | None = None  # by `seq`, if any member is a request
-    _cancelled = False
+    _cancelled = _failed_whole = False
 
     def __init__(
         self, context: WorkerContext, policy: Policy, lease: Lease, leased_at: float
@@ -189,9 +194,7 @@ class Call:
             if need is Need.CONTEXT:
                 given[name] = batch = batch or self._batch_context()
             elif need is Need.OUTCOME:
-                draft, tenant = self._context.router.draft, self._contents.tenant
-                self._outcome = self._outcome or Outcome(Items(items), tenant, draft, self._reply)
-                given[name] = self._outcome
+                given[name] = self._outcome = self._outcome or self._new_outcome()
         bound = partial(handler.function, first, **given)
         return partial(invoke.on_thread, bound) if handler.wraps_async else bound
 
@@ -208,6 +211,11 @@ class Call:
             for seq in asked:
                 given[seq] = reply
 
+    def _new_outcome(self) -> Outcome:
+        tenant, priority = self._contents.tenant, self.lease.batch.priority
+        draft = self._context.router.draft
+        return Outcome(Items(self._values), tenant, priority, draft, self._reply)
+
     def _batch_context(self) -> BatchContext:
         handler, lease, contents = self.handler, self.lease, self._contents
         return BatchContext(
@@ -217,6 +225,7 @@ class Call:
             attempt=min([row.attempts for row in lease.rows]) + 1,
             tenant=contents.tenant,
             group=handler.group_by(contents.messages[-1]) if handler.group_by else None,
+            priority=lease.batch.priority,
             state=self._context.state,
             _members=lambda: contents.envelopes,
         )
@@ -233,10 +242,14 @@ class Call:
                 self.running_since = self._clock.monotonic()
                 self._invoke(handler_tx.connection)
                 self._returned()
+                if self._failed_whole:
+                    raise _RollBack
                 tx = handler_tx.begin_settling()
                 self._apply_hook()
                 change = settle_alone(tx, self.handler, self.settlement)
             self.change = change
+        except _RollBack:
+            self._apply_hook()
         except LeaseLost:
             self.give_back()  # the fence will turn that away too, and the dispatcher will say so
         except BaseException as error:
@@ -260,19 +273,34 @@ class Call:
             self.settlement.replies = self._replies
 
     def _decide_by_outcome(self) -> None:
-        dead, retry, follow_ups = self._outcome._close() if self._outcome else ({}, {}, [])
-        members = self._members
-        deaths = {
-            seq: Death(reason, "its handler dead-lettered it")
-            for position, reason in dead.items()
-            for seq in members[position]
-        }
-        delays = {seq: wait for position, wait in retry.items() for seq in members[position]}
-        self._decide(self._judge().returned(deaths, delays), follow_ups)
+        told, members = self._close_outcome(), self._members
+        said = {seq: fate for position, fate in told.said.items() for seq in members[position]}
+        if said:
+            verdict = judge_outcome(
+                self.lease, said, self._policy, self._now(), self._context.random
+            )
+        else:
+            verdict = self._judge().returned()
+        self._failed_whole = told.has_failed_all(len(members))
+        # A failed item publishes nothing, and nor does one that must run again behind it.
+        void = {seq for seq, error in verdict.errors.items() if error is not None}
+        void.update(verdict.requeued)
+        follow_ups = [
+            draft
+            for parents, drafts in ([] if self._failed_whole else told.follow_ups)
+            if not (parents and members[parents[0]][-1] in void)
+            for draft in drafts
+        ]
+        self._decide(verdict, follow_ups)
+
+    def _close_outcome(self) -> Told:
+        told = self._outcome._close() if self._outcome else Told({}, [])
+        if (charge := self.lease.charge) and told.weight is not None:
+            charge.used = charge.cost._replace(weight=told.weight)
+        return told
 
     def _raised(self, error: BaseException) -> None:
-        if self._outcome:
-            self._outcome._close()
+        self._close_outcome()
         if self._stop_clock():
             error, cause = self._judge().timeout_error(), error
             error.__cause__ = cause
@@ -322,8 +350,12 @@ class Call:
             error = type(first).__name__
             if not self._context.hook:  # with a hook, only dead letters hold an error's text
                 error = printable(f"{error}: {error_text(first)}".removesuffix(": "))
+        elif verdict.errors and any(batch.suspect for batch in verdict.batches):
+            error = RETRIED
         self.settlement = Settlement(self.lease, verdict, letters, follow_ups, error)
-        self.settlement.failure = failure_of(verdict, keep_text=not self._context.hook)
+        self.settlement.failures = failures_of(
+            self.lease, verdict, keep_text=not self._context.hook
+        )
         return False
 
     def _apply_hook(self) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from thresher.core.handlers import AnyHandler
+from thresher.core.policy.state import Signal
 from thresher.stores.queue.room import MAX_ROWS
 from thresher.worker.call import Call
 
@@ -102,4 +103,6 @@ class CallQueue:
 
 def _is_trouble(call: Call) -> bool:
     verdict = call.settlement.verdict
+    if verdict.errors and verdict.pause is None and not call.lease.batch.probing:
+        return verdict.signal is Signal.FAILED  # an `Outcome` may name a few items in every call
     return verdict.error is not None or not verdict.counted or bool(verdict.batches)

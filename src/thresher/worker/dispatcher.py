@@ -294,7 +294,7 @@ class Dispatcher:
     ) -> list[Report]:
         handler = lane.calls.handler
         reports = [
-            Report(handler, call.lease, call.settlement, change, call.items, call.seconds)
+            Report(lane.policy, call.lease, call.settlement, change, call.items, call.seconds)
             for call, change in zip(ended, changes, strict=True)
             if change and not call.settlement.given_back
         ]

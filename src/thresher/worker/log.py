@@ -15,8 +15,8 @@ from thresher.core.display import TO_DECIDE_AT_ONCE, counted, span, stamp
 from thresher.core.errors import StoreError, error_text, printable
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import describe_scope, encode_scope
-from thresher.core.policy.health import MANY_SCOPES, is_down
-from thresher.core.policy.state import Batch, Fate, Health, Kind
+from thresher.core.policy.health import DOWN_AFTER, MANY_SCOPES, is_down
+from thresher.core.policy.state import RETRIED, Batch, Fate, Health, Kind
 from thresher.core.policy.throttling import MAX_WAIT
 from thresher.core.rules import Method
 from thresher.core.schedules import Timer
@@ -49,6 +49,7 @@ class LogObserver(Observer):
         self._lock = threading.Lock()
         self._batches: OrderedDict[str, Counter[str]] = OrderedDict()
         self._outages: OrderedDict[str, float] = OrderedDict()  # those told of, and their starts
+        self._retrying: OrderedDict[str, None] = OrderedDict()  # scopes that were told of
         self._repeats = Repeats()
         self._schedule_repeats = Repeats()  # on the monotonic clock, and not the store's
         self._hung: set[str] = set()
@@ -141,6 +142,7 @@ class LogObserver(Observer):
         with self._lock:
             self._tell_batch(report)
             self._tell_suspects(report)
+            self._tell_retries(report)
             self._tell_health(report, change.scope_before, change.scope, all_scopes=False)
             if len(change.queue_before.run.scopes) >= MANY_SCOPES:
                 self._tell_health(report, change.queue_before, change.queue, all_scopes=True)
@@ -172,7 +174,7 @@ class LogObserver(Observer):
         tally = self._batches.setdefault(root, Counter())
         if len(self._batches) > REMEMBERED:
             self._batches.popitem(last=False)
-        failed = first and error and verdict.batches
+        failed = first and error and verdict.batches and verdict.error and not verdict.handled
         if failed and self._is_few(report, "failed batches", root, verdict.error):
             tally["records"] += 1
             items = counted(lease.batch.count, "item")
@@ -202,28 +204,61 @@ class LogObserver(Observer):
                 tally["records"] += 1
                 _say(
                     report, ERROR, "message %s is dead, because %s: %s",
-                    printable(letter.id), letter.reason, settlement.error or letter.error_type,
+                    printable(letter.id), letter.reason, self._cause(report, error),
                     message_id=letter.id,
                     # A suspect's traceback was logged when it became one.
                     exc_info=None if lease.batch.suspect else self._exc_info(error),
                 )  # fmt: skip
 
+    def _cause(self, report: Report, error: BaseException | str) -> str:
+        """The call's error, unless an `Outcome` has given the item its own."""
+        if report.settlement.error and not report.settlement.verdict.errors:
+            return report.settlement.error
+        if isinstance(error, str):
+            return printable(error) if self._shows_errors else "Outcome"
+        return loggable(error) if self._shows_errors else type(error).__name__
+
+    def _tell_retries(self, report: Report) -> None:
+        """Once for each scope, until an item that `Outcome.retry` had kept back passes."""
+        lease, verdict, now = report.lease, report.settlement.verdict, report.change.at
+        where = _where(report, False)
+        if RETRIED in verdict.wakes:
+            self._retrying.pop(where, None)
+        kept = [b.failing_since or now for b in verdict.batches if b.suspect and not b.suspects]
+        if where in self._retrying or now < min(kept, default=now) + DOWN_AFTER:
+            return
+        self._retrying[where] = None
+        if len(self._retrying) > REMEMBERED:
+            self._retrying.popitem(last=False)
+        if self._is_news(report, "retries", lease.scope):
+            _say(
+                report, WARNING,
+                "is degraded. Outcome.retry has kept messages back since %s. They are tried ever "
+                "less often, and will be dead after %s.",
+                stamp(to_datetime(min(kept))), span(report.handler.give_up_after),
+            )  # fmt: skip
+
     def _tell_suspects(self, report: Report) -> None:
         lease, verdict = report.lease, report.settlement.verdict
-        if verdict.recovered and lease.kind is Kind.SUSPECT:
-            if self._is_news(report, "recovered", lease.scope):
-                _say(report, INFO, "%s passed.", counted(len(lease.items), "suspect"))
-        elif verdict.error is not None and not lease.batch.suspect:
-            suspect = next((batch for batch in verdict.batches if batch.suspect), None)
-            if suspect and self._is_few(report, "suspects", lease.scope, verdict.error):
-                message_id = lease.rows[-1].id
+        if verdict.wakes - {RETRIED} and self._is_news(report, "recovered", lease.scope):
+            handled = set(verdict.handled)
+            passed = sum(item[-1] in handled for item in lease.items)
+            _say(report, INFO, "%s passed.", counted(passed, "suspect"))
+        if verdict.error is None or lease.batch.suspect:
+            return
+        for suspect in (batch for batch in verdict.batches if batch.suspect and batch.suspects):
+            seq = suspect.items[-1][-1]
+            error, known = verdict.errors.get(seq, verdict.error), lease.batch.suspicions.get(seq)
+            if error is None or (known and known.reported and known.dead_at):
+                continue
+            if self._is_few(report, "suspects", lease.scope, error):
+                message_id = next(row.id for row in lease.rows if row.seq == seq)
                 _say(
                     report, ERROR,
                     "is degraded. Message %s is a suspect: %s. It is retried, and will be dead "
                     "%s. %s",
-                    printable(message_id), report.settlement.error, _outlook(report, suspect),
-                    TO_DECIDE_AT_ONCE,
-                    message_id=message_id, exc_info=self._exc_info(verdict.error),
+                    printable(message_id), self._cause(report, error), _outlook(report, suspect),
+                    TO_DECIDE_AT_ONCE, message_id=message_id, exc_info=self._exc_info(error),
                 )  # fmt: skip
 
     def _tell_health(self, report: Report, before: Health, after: Health, all_scopes: bool) -> None:
@@ -343,7 +378,11 @@ def _outlook(report: Report, suspect: Batch) -> str:
         report.handler.probe,
         span(round(suspect.dead_at - (suspect.failing_since or 0))),
     )
-    undecided = not suspect.awaits and all(item.retry_from for item in suspect.suspicions.values())
+    if report.policy.max_attempts:
+        latest += f", or once it has failed {counted(report.policy.max_attempts, 'time')}"
+    undecided = suspect.pass_at is not None and all(
+        item.retry_from for item in suspect.suspicions.values()
+    )
     if probe.method is Method.BISECT and undecided:
         soonest = span(probe.retry_for)
         return f"if it still fails after {soonest} while other calls pass, or else after {latest}"

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow
-from thresher.core.policy.state import Lease
+from thresher.core.policy.state import Lease, Policy
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.store import Store
 
@@ -15,12 +15,16 @@ from thresher.stores.store import Store
 class Report(Struct, gc=False):
     """One call, once it has been settled."""
 
-    handler: AnyHandler
+    policy: Policy
     lease: Lease
     settlement: Settlement
     change: HealthChange
     items: Sequence[Any] | None  # what the handler was given, or None if it was not called
     seconds: float
+
+    @property
+    def handler(self) -> AnyHandler:
+        return self.policy.handler
 
 
 class Observer:

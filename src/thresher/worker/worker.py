@@ -17,7 +17,6 @@ from thresher.worker.context import WorkerContext
 from thresher.worker.dispatcher import Dispatcher
 from thresher.worker.heartbeat import Heartbeat
 from thresher.worker.log import LogObserver
-from thresher.worker.observer import Report
 from thresher.worker.runners import runner_for
 from thresher.worker.scheduler import Scheduler
 from thresher.worker.threads import start_thread
@@ -60,7 +59,6 @@ class Worker:
         self._dispatcher: Dispatcher
         self._unheard = False  # an exchange may have committed without our hearing of it
         self._store_down_since: float | None = None
-        self._linger_until = 0.0
         self._checked_at = 0.0
         self.stepped_at = time.monotonic()  # when the dispatcher last began a step
 
@@ -185,24 +183,13 @@ class Worker:
         if self._store_down_since is not None and (reports or dispatcher.is_idle):
             self._store_down_since = None
             self._log.store_is_back()
-        for report in reports if self.context.mode.draining else ():
-            if report.settlement.verdict.backoff_until is not None:
-                self._linger(report)
         return max(0, dispatcher.next_at - self._clock.monotonic())
-
-    def _linger(self, report: Report) -> None:
-        """A drain sits out the first backoffs of `Outcome.retry`, as it does attempts."""
-        wait = (report.settlement.verdict.backoff_until or 0) - report.change.at
-        self._linger_until = max(self._linger_until, self._clock.monotonic() + wait)
 
     def _drain_wait(self, wait: float) -> float:
         """How long a drain with no call waits for more. It ends if that is for ever."""
-        context, now = self.context, self._clock.monotonic()
+        context = self.context
         if not wait:
             return 0
-        if self._linger_until:
-            wait = min(wait, max(0, self._linger_until - now))
-            self._linger_until = self._linger_until if self._linger_until > now else 0
         # A batch whose worker may be dead can still be finished, once its lease has run out.
         if leases.any_unconfirmed(
             self._database, context.id, context.queues, context.mode.started_at

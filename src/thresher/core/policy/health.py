@@ -13,7 +13,9 @@ PASSES_PER_TRIAL = 16
 
 
 def is_down(health: Health, now: float) -> bool:
-    return health.run.since is not None and now >= health.run.since + DOWN_AFTER
+    """One bad message is no outage, even if there is no other to show that."""
+    run = health.run
+    return run.since is not None and now >= run.since + DOWN_AFTER and not run.only
 
 
 def batch_size(health: Health, size: int) -> int:
@@ -34,12 +36,12 @@ def ended(
         health = replace(health, last_kind=Kind.FRESH, paused_until=max(health.paused_until, until))
         if verdict.pause_all:
             queue = replace(queue, paused_until=max(queue.paused_until, until))
-    elif verdict.error is not None:
-        canaries = health.canaries and lease.kind is not Kind.CANARY
-        health = replace(health, failure_seq=health.failure_seq + 1, canaries=canaries)
     elif verdict.signal is Signal.PASSED:
         passed = max(health.last_pass_seq, lease.health.failure_seq)
         health = replace(health, last_pass_seq=passed, canaries=lease.kind is Kind.CANARY)
+    elif verdict.has_failure:
+        canaries = health.canaries and lease.kind is not Kind.CANARY
+        health = replace(health, failure_seq=health.failure_seq + 1, canaries=canaries)
     if health.size_limit or health.throttle or lease.batch.error:
         health = _resized(health, lease.batch, verdict, size, now)
     return health, queue
@@ -75,8 +77,10 @@ def _failed(health: Health, lease: Lease, verdict: Verdict, now: float) -> Healt
     if verdict.signal is Signal.FAILED_AS_USUAL:
         wait = min(wait, PATIENCE)
     else:
+        only = lease.call_id if lease.batch.count == 1 and not verdict.transient else ""
         run = replace(
             run,
+            only=only if only == run.only or not run.failures else "",
             since=run.since or now,
             latest=now,
             failures=run.failures + 1,

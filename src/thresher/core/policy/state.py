@@ -11,13 +11,15 @@ from msgspec import Struct, field
 from thresher.core.allowance import Charge
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Members, Row
-from thresher.core.rules import Method, Rule
+from thresher.core.rules import Death, Method, Rule
 
 # A worker holds thousands of these records. Sharing their empty parts spares the garbage collector.
 _NONE: Mapping[int, Any] = MappingProxyType({})
 
 # `resume` is the only end of a pause that lasts until this time.
 FOREVER = 1e11
+# Stands for the error of an item that was given to `Outcome.retry`.
+RETRIED = "Outcome.retry"
 
 
 class Mode(NamedTuple):
@@ -58,6 +60,9 @@ class Suspicion(Struct, frozen=True, omit_defaults=True):
     retry_from: float | None = None  # when `retry_for` began to run; None while it looks transient
     singled_out_at: float | None = None  # since when it is known to fail while other calls pass
     due_at: float | None = None  # its next try
+    dead_at: float = 0  # once it is a suspect: from when a failure kills it, if nothing changes
+    spared: bool = False  # it has outlived such a time, because something did change
+    reported: bool = False  # by an `Outcome`, so it need not run alone for its fate to be known
     recovered_at: float = 0  # when its error last went away for other items, if ever
     crashes: int = 0  # times that it was set aside for ending its worker
     size: int = 0
@@ -92,9 +97,16 @@ class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
     tentative: bool = False  # it starts over if its error turns out to be a rate limit's
     # As a suspect:
     suspect: bool = False
-    awaits: str = ""  # the error whose recovery wakes it; "" stands for any pass in its scope
-    soon_at: float = 0  # when it is due once woken
+    soon_at: float = 0  # when it is due if another message recovers from its error
+    pass_at: float | None = None  # the same for a pass in its scope, if it has yet to see one
     dead_at: float = 0  # for operators: when it will be dead, if nothing changes
+
+    @property
+    def suspects(self) -> int:
+        """For operators, to whom an item that `Outcome.retry` keeps back is none."""
+        if self.suspect:
+            return 0 if self.error == RETRIED else len(self.items)
+        return sum(its.dead_at > 0 and its.error != RETRIED for its in self.suspicions.values())
 
 
 class Kind(Enum):
@@ -115,6 +127,7 @@ class Run(Struct, frozen=True, omit_defaults=True):
     latest: float = 0
     failures: int = 0
     alone: int = 0  # those that left a suspect
+    only: str = ""  # the call's id, if all were of one item, with no error that looked transient
     scopes: tuple[str, ...] = ()  # the first few that they belong to
     tries: int = 0  # calls since it began to look like an outage
     newest_tried: float = 0  # the place in the queue of the newest canary
@@ -196,7 +209,6 @@ class Lease(Struct, gc=False):
     health: Health  # the scope's and the handler's, as the call began
     queue_health: Health
     start_by: float | None = None  # set if it was leased ahead of a free slot
-    peers: int = 0  # the scope's other suspects with the batch's error
     fate: Fate = Fate.CRASHED  # with RECOVER
     charge: Charge | None = None  # set if its handler has limits
 
@@ -228,26 +240,31 @@ class Signal(Enum):
     FAILED_AS_USUAL = auto()  # a suspect that is known to fail while other calls pass
 
 
-class Death(Struct, frozen=True):
-    error: BaseException | str
-    reason: str
-
-
 class Verdict(Struct, frozen=True, gc=False):
     """The fate of every member of a batch after one call."""
 
     signal: Signal = Signal.NOTHING
     counted: bool = True  # whether the call adds to its members' attempts
     error: BaseException | None = None
+    # Of the members that an `Outcome` has failed, or with None retried. `error` is then the first.
+    errors: Mapping[int, BaseException | None] = _NONE
+    transient: bool = False  # the error looks so
     handled: Sequence[int] = ()
     discarded: Sequence[int] = ()
     dead: Mapping[int, Death] = _NONE
-    retry: Mapping[int, float] = _NONE  # when each is due
-    backoff_until: float | None = None  # of retries that a drain sits out, as it does attempts
+    retry: Mapping[int, float] = _NONE  # those that were given a delay, and when each is due
+    repeats: bool = False  # an `Outcome` has all the members run again
     requeued: Sequence[int] = ()
     batches: Sequence[Batch] = ()
     pause: float | None = None
     pause_all: bool = False
     retry_after: float = 0
     recovered: frozenset[str] = frozenset()  # errors after which these items passed unchanged
+    wakes: frozenset[str] = frozenset()  # the suspects with these errors
     too_large: int = 0  # a call failed, and all its parts have passed: its batch had so many items
+
+    @property
+    def has_failure(self) -> bool:
+        """Whether any member failed, or is retried with no delay. A pause is no failure."""
+        backs_off = len(self.errors) > len(self.retry)
+        return self.pause is None and (self.error is not None or backs_off)

@@ -1,5 +1,6 @@
 """An item that fails alone: when it is tried again, and when it is dead."""
 
+import math
 from collections.abc import Sequence
 from random import Random
 
@@ -8,29 +9,30 @@ from msgspec.structs import replace
 from thresher.core.forming import MAX_BYTES
 from thresher.core.handlers import MAX_MEMBERS
 from thresher.core.policy.health import DOWN_AFTER, is_down
-from thresher.core.policy.state import Batch, Lease, Policy, Suspicion
+from thresher.core.policy.state import RETRIED, Batch, Health, Lease, Policy, Suspicion
 from thresher.core.policy.throttling import MAX_WAIT
 
+SHORTEST_WAIT = 1
 CRASH_TRIES = 5
-CROWD = 8  # with more suspects than this for one error, each is tried less often
-MAX_STRETCH = 12
+FEW_FAILURES = 16
 LATE = 600
 
 
-def record(lease: Lease, error: str, transient: bool, now: float) -> Suspicion:
-    """The item's record after one more failure."""
+def record(lease: Lease, error: str, transient: bool, others_passed: bool, now: float) -> Suspicion:
+    """The item's record after one more failure. With `others_passed`, they did in the same call."""
     batch = lease.batch
     known = batch.suspicions.get(lease.items[-1][-1])
     item = known or Suspicion(batch.failing_since or now, error)
     # The last failure was its own if it ran alone, or if the rest of that call has since passed.
     # One outage cannot explain two such failures with a pass between them.
-    if (known or (batch.failed == 1 and batch.passed)) and lease.follows_a_pass:
+    if others_passed or ((known or (batch.failed == 1 and batch.passed)) and lease.follows_a_pass):
         item = replace(item, singled_out_at=item.singled_out_at or now)
     return replace(
         item,
         error=error,
         failures=item.failures + 1,
         due_at=None,
+        spared=item.spared or now >= item.dead_at > 0,
         recovered_at=_recovered_at(item, error, lease, now),
         retry_from=None if transient else item.retry_from or now,
         size=sum(row.size for row in lease.rows),
@@ -47,13 +49,15 @@ def fails_as_usual(batch: Batch, lease: Lease) -> bool:
     if batch.suspect and before and before.singled_out_at:
         return True
     records = (batch.suspicions.get(item[-1]) for item in lease.items)
-    few = lease.health.failure_seq - lease.health.last_pass_seq < 2 * CROWD
+    few = lease.health.failure_seq - lease.health.last_pass_seq < FEW_FAILURES
     return few and all(item and item.singled_out_at for item in records)
 
 
 def dead_at(item: Suspicion, lease: Lease, policy: Policy, now: float) -> float:
     """From when one more failure kills it, if nothing changes."""
     give_up_at = item.since + policy.handler.give_up_after
+    if item.error == RETRIED:
+        return give_up_at
     if not policy.bisects:
         return min((item.retry_from or now) + policy.retry_for, give_up_at)
     if item.singled_out_at is None:
@@ -68,51 +72,70 @@ def dead_at(item: Suspicion, lease: Lease, policy: Policy, now: float) -> float:
     return min(max(earliest, ripe_at), give_up_at)
 
 
+def wait(item: Suspicion, now: float) -> float:
+    """The one rule for an item that has failed alone: it waits half as long as it has been failing.
+
+    So it has few tries however long it fails, and the end of any trouble is noticed in proportion.
+    """
+    return max(0, now - item.since) / 2
+
+
 def set_aside(
-    item: Suspicion, lease: Lease, policy: Policy, crashed: bool, now: float, random: Random
+    item: Suspicion,
+    lease: Lease,
+    policy: Policy,
+    crashed: bool,
+    not_before: float,
+    now: float,
+    random: Random,
 ) -> Batch:
-    """The call's items, as a suspect with a time for its next try."""
-    end, age = dead_at(item, lease, policy, now), now - (item.singled_out_at or item.since)
+    """The call's items, as a suspect with a time for its next try. Nothing beats `not_before`."""
+    end, full = dead_at(item, lease, policy, now), max(wait(item, now), SHORTEST_WAIT)
+    due_at = (
+        _on_grid(now + full, full / 5) if item.reported else now + full * random.uniform(0.8, 1)
+    )
+    pass_at, soon_at = now, now + full / 4
     if crashed:  # each try costs a process. With no sign that others pass, the last waits for one.
-        item, soon = replace(item, crashes=item.crashes + 1), policy.retry_for / CRASH_TRIES
+        item = replace(item, crashes=item.crashes + 1)
+        pass_at = now + policy.retry_for / CRASH_TRIES
         is_last = item.crashes >= CRASH_TRIES and item.singled_out_at is None
-        wait = end - now if is_last else max(soon, MAX_WAIT)
-    elif item.singled_out_at is None:  # as far as anyone knows, this is an outage
-        soon, wait = 0, min(max(age / 2, 1), MAX_WAIT) * random.uniform(0.8, 1)
-    else:
-        # Trouble that ends is noticed within 30 s, or a fifth of its length. Suspects with the
-        # same error each wait longer, because all are woken as soon as any one of them passes.
-        first = (lease.peers + 1) / 20  # a few are cheap to check at once
-        soon = max(min(first + age, 20), age / 6) * random.uniform(0.8, 1)
-        wait = soon * random.uniform(1, min(max(lease.peers / CROWD, 1), MAX_STRETCH))
-        recovers = item.recovered_at > now - policy.retry_for
-        if not (lease.peers or recovers or item.retry_from is None):  # most likely simply bad
-            wait = max(age / 2, 10) * random.uniform(1, 1.1)
+        soon_at = end if is_last else max(soon_at, pass_at)
+        due_at = max(due_at, soon_at, now + MAX_WAIT)
+    # Its last try is on time. If that turns out not to be the last, no other is brought forward.
+    due_at = min(due_at, item.since + policy.handler.give_up_after if item.spared else end)
+    item = replace(item, due_at=due_at, dead_at=end)
     return Batch(
         lease.batch.root,
         lease.items,
-        due_at=min(now + wait, end),
+        due_at=max(due_at, not_before),
         priority=lease.batch.priority,
         whole=lease.batch.whole and lease.items == lease.batch.items,
         crashes=lease.batch.crashes if crashed else 0,
         error=item.error,
         failing_since=item.since,
-        suspicions={lease.items[-1][-1]: replace(item, due_at=min(now + wait, end))},
+        suspicions={lease.items[-1][-1]: item},
         suspect=True,
-        awaits="" if item.singled_out_at is None else item.error,
-        soon_at=now + soon,
-        dead_at=end,
+        soon_at=max(soon_at, not_before),
+        pass_at=max(pass_at, not_before) if item.singled_out_at is None else None,
+        dead_at=max(end, due_at),
     )
 
 
-def join(woken: Sequence[Batch], root: str, policy: Policy, now: float) -> Batch:
-    """One batch of suspects whose trouble seems to be over: as many as fit, from the first."""
+def may_share(batch: Batch, woken: bool, policy: Policy) -> bool:
+    """Whether a suspect may be tried beside others: if it will probably pass, or if its handler
+    says which items fail."""
+    item = batch.suspicions.get(batch.items[0][-1])
+    if item is None or item.crashes or batch.crashes or len(batch.items) > 1:
+        return False
+    return item.reported or (woken and policy.bisects and policy.patient)
+
+
+def join(due: Sequence[Batch], root: str, health: Health, policy: Policy, now: float) -> Batch:
+    """One batch of as many suspects as fit, from the first."""
     items, suspicions = [], {}
     members, size, weight = 0, 0, 0.0
-    for batch in woken:
-        item = batch.suspicions.get(batch.items[0][-1])
-        if item is None or item.crashes or batch.crashes or len(batch.items) > 1:
-            break
+    for batch in due:
+        item = batch.suspicions[batch.items[0][-1]]
         members, size, weight = (
             members + len(batch.items[0]),
             size + item.size,
@@ -125,9 +148,21 @@ def join(woken: Sequence[Batch], root: str, policy: Policy, now: float) -> Batch
         ):
             break
         items += batch.items
-        suspicions[items[-1][-1]] = replace(item, singled_out_at=item.singled_out_at or now)
-    joined = Batch(root, items, priority=woken[0].priority, suspicions=suspicions)
-    return joined if len(items) > 1 else woken[0]
+        follows_a_pass = health.last_pass_seq >= batch.failure_seq
+        singled_out_at = item.singled_out_at or (now if follows_a_pass else None)
+        suspicions[items[-1][-1]] = replace(item, singled_out_at=singled_out_at)
+    if len(items) < 2:
+        return due[0]
+    failure_seq = max(batch.failure_seq for batch in due[: len(items)])
+    return Batch(
+        root, items, priority=due[0].priority, failure_seq=failure_seq, suspicions=suspicions
+    )
+
+
+def _on_grid(at: float, most_early: float) -> float:
+    """A round time, which suspects of about the same age have in common. They then share a call."""
+    step = 2.0 ** math.floor(math.log2(most_early))
+    return at // step * step
 
 
 def _recovered_at(item: Suspicion, error: str, lease: Lease, now: float) -> float:

@@ -13,8 +13,8 @@ from thresher.core.ordering import followers, without
 from thresher.core.policy import suspects
 from thresher.core.policy.probing import most_calls
 from thresher.core.policy.state import (
+    RETRIED,
     Batch,
-    Death,
     Fate,
     Kind,
     Lease,
@@ -24,11 +24,11 @@ from thresher.core.policy.state import (
     Verdict,
 )
 from thresher.core.policy.throttling import MAX_WAIT, MEMORY, patience, throttle
-from thresher.core.rules import Action, Method, Poison, RetryLater, Rule
+from thresher.core.rules import Action, Death, Method, Poison, RetryLater, Rule
 
 FIRST_BACKOFF = 0.1
 MAX_RETRY_AFTER = 3600
-# The chance that a failed canary is sent again. If the same message then passes, it was not bad.
+# The chance that a canary is sent again after its first failure. If it then passes, it was not bad.
 # With a fixed count, a rate limit could fall in step and let only first tries through.
 CANARY_REPEATS = 0.6
 # Further attempts behind a rate limit, where a call that follows a pass often fails.
@@ -43,24 +43,31 @@ def passed(lease: Lease) -> Verdict | None:
 
 
 class Judge:
-    """Gives the verdict on one call. Each public method is one way in which a call can end."""
+    """Gives the verdict on one call. Each public method is one way in which a call can end.
 
-    def __init__(self, lease: Lease, policy: Policy, now: float, random: Random) -> None:
+    With `reported`, the call is one item that an `Outcome` has named in a larger call.
+    """
+
+    def __init__(
+        self,
+        lease: Lease,
+        policy: Policy,
+        now: float,
+        random: Random,
+        reported: bool = False,
+        others_passed: bool = False,
+    ) -> None:
         self._lease, self._policy, self._now, self._random = lease, policy, now, random
         self._batch, self._count, self._probe = lease.batch, lease.batch.count, policy.handler.probe
         self._members = [row.seq for row in lease.rows]
         self._rest = lease.batch.items[self._count :]
+        self._reported, self._others_passed = reported, others_passed
 
-    def returned(self, dead: Mapping[int, Death], retry: Mapping[int, float | None]) -> Verdict:
-        """The handler returned, and its `Outcome` named these members."""
+    def returned(self) -> Verdict:
+        """The handler returned, and all the members are handled."""
         batch, count = self._batch, self._count
         batch = replace(batch, gap=None if batch.gap is None else batch.gap + count)
-        if dead or retry:
-            return self._go_on(self._outcome(dead, retry), replace(batch, failed=0), self._rest)
-        verdict = Verdict(Signal.PASSED, handled=self._members)
-        if batch.suspicions:
-            known = filter(None, map(batch.suspicions.get, self._members))
-            verdict = replace(verdict, recovered=frozenset(item.error for item in known) - {""})
+        verdict = self._with_recoveries(Verdict(Signal.PASSED, handled=self._members))
         if count < batch.failed:
             batch = replace(batch, failed=batch.failed - count, passed=batch.passed + count)
             return self._go_on(verdict, batch, self._rest)
@@ -70,6 +77,28 @@ class Judge:
             verdict = replace(verdict, recovered=verdict.recovered | {batch.error})
         stride = batch.stride if self._probe.method is Method.INDIVIDUALLY else 2 * batch.stride
         return self._go_on(verdict, replace(batch, failed=0, stride=stride, crashes=0), self._rest)
+
+    def reported(self, verdict: Verdict) -> Verdict:
+        """The handler returned, and its `Outcome` has led to this for the call's own members."""
+        batch = self._batch
+        batch = replace(batch, failed=0, gap=None if batch.gap is None else batch.gap + self._count)
+        return self._go_on(self._with_recoveries(verdict), batch, self._rest)
+
+    def retried(self) -> Verdict:
+        """The call's one item was given to `Outcome.retry`, with no delay. That is no error: no
+        rule applies, and it says nothing of its scope."""
+        item = self._record(RETRIED, transient=True)
+        if reason := self._final(item):
+            return self._kill(RETRIED, reason.replace("failing", "being retried"))
+        wait = suspects.wait(item, self._now)
+        if item.failures >= self._probe.attempts or wait > MAX_WAIT:
+            aside = suspects.set_aside(
+                item, self._lease, self._policy, False, 0, self._now, self._random
+            )
+            return Verdict(batches=[aside])
+        wait = max(self._backoff(item.failures - 1), wait)
+        batch = replace(self._batch, due_at=self._now + wait, failures=item.failures)
+        return Verdict(batches=[replace(batch, suspicions={self._lease.items[0][-1]: item})])
 
     def raised(self, error: BaseException, named: Mapping[int, Death] | None = None) -> Verdict:
         """The handler raised. `named` are the members that a `Poison` in the error names.
@@ -168,22 +197,17 @@ class Judge:
         asked = diagnosis.retry_after(error, now) if policy.patient and not rule else 0
         due_at = now + min(asked, MAX_RETRY_AFTER) if asked else 0
         batch = replace(batch, error=diagnosis.signature(error), by_rule=False, due_at=due_at)
-        item = None
+        item, transient = None, not crashed and diagnosis.looks_transient(error)
         if self._count == 1 or self._probe.method is Method.NONE:
-            transient = policy.bisects and not crashed and diagnosis.looks_transient(error)
-            item = suspects.record(lease, batch.error, transient, now)
+            item = self._record(batch.error, transient and policy.bisects)
             batch = replace(batch, suspicions={**batch.suspicions, lease.items[-1][-1]: item})
-            if item.failures >= (policy.max_attempts or math.inf):
-                verdict = self._kill(error, f"it failed alone max_attempts ({item.failures}) times")
-                return replace(verdict, signal=Signal.FAILED)
         # Under bisect, a batch-mate's failure must not shorten the outage that an item survives.
         if item or not policy.bisects:
             batch = replace(batch, failing_since=item.since if item else batch.failing_since or now)
-            if self._is_overdue(batch.failing_since):
-                verdict = self._kill(error, "it was still failing after give_up_after")
-                return replace(verdict, signal=Signal.FAILED)
         usual = policy.patient and suspects.fails_as_usual(batch, lease)
-        if again := self._again(batch, rule, excusable=not (crashed or usual)):
+        if (item or not policy.bisects) and (reason := self._final(item, batch.failing_since)):
+            verdict, usual = self._kill(error, reason), False
+        elif again := self._again(batch, rule, item, excusable=not (crashed or usual)):
             verdict = again
         elif item:
             verdict = self._failed_alone(batch, item, error, crashed)
@@ -196,15 +220,39 @@ class Judge:
         signal = Signal.FAILED_AS_USUAL if usual else Signal.FAILED
         if policy.mode.give_up and verdict.dead:
             signal = Signal.ANSWERED
-        return replace(verdict, signal=signal, counted=True, retry_after=asked)
+        return replace(verdict, signal=signal, counted=True, retry_after=asked, transient=transient)
 
-    def _again(self, batch: Batch, rule: Rule | None, excusable: bool) -> Verdict | None:
+    def _record(self, error: str, transient: bool) -> Suspicion:
+        item = suspects.record(self._lease, error, transient, self._others_passed, self._now)
+        return replace(item, reported=self._reported)
+
+    def _final(self, item: Suspicion | None, since: float | None = None) -> str | None:
+        """Why this failure is the last, whatever its cause, if it is."""
+        if item and item.failures >= (self._policy.max_attempts or math.inf):
+            return f"it was still failing after max_attempts={self._policy.max_attempts}"
+        overdue = self._is_overdue(item.since if item else since)
+        return "it was still failing after give_up_after" if overdue else None
+
+    def _with_recoveries(self, verdict: Verdict) -> Verdict:
+        """Note the errors of the members that had failed alone, and are handled now."""
+        if not (suspicions := self._batch.suspicions):
+            return verdict
+        errors = frozenset(its.error for its in filter(None, map(suspicions.get, verdict.handled)))
+        wakes = errors - {""} if self._lease.kind is Kind.SUSPECT else frozenset()
+        return replace(verdict, recovered=errors - {"", RETRIED}, wakes=wakes)
+
+    def _again(
+        self, batch: Batch, rule: Rule | None, item: Suspicion | None, excusable: bool
+    ) -> Verdict | None:
         """The same items again, or as many as are known to pass, unless they have had enough."""
         lease, now, failures = self._lease, self._now, batch.failures
+        wait = suspects.wait(item, now) if item else 0
         oversize = self._policy.bisects and self._count > lease.health.size_limit > 0
         excused_for = self._patience(batch)
         if batch.canary and not rule:
-            repeats = excusable and not excused_for and self._random.random() < CANARY_REPEATS
+            repeats = (
+                excusable and not (excused_for or wait) and self._random.random() < CANARY_REPEATS
+            )
             return Verdict(batches=[batch]) if repeats and lease.health.run.tries else None
         if batch.probing or batch.suspect:
             return None
@@ -213,6 +261,10 @@ class Judge:
             if failures >= len(rule.delays):
                 return None
             return Verdict(batches=[replace(batch, due_at=now + rule.delays[failures])])
+        if wait > MAX_WAIT and self._policy.patient and self._policy.retry_for:
+            return None  # as a suspect, it is woken when the trouble ends
+        if wait:
+            batch = replace(batch, due_at=max(batch.due_at, now + wait))
         if excusable and excused_for and (excused := self._excused(batch, excused_for, oversize)):
             return Verdict(batches=[excused])
         if oversize:
@@ -256,12 +308,11 @@ class Judge:
     ) -> Verdict:
         lease, policy, now = self._lease, self._policy, self._now
         if policy.patient and now < suspects.dead_at(item, lease, policy, now):
-            aside = suspects.set_aside(item, lease, policy, crashed, now, self._random)
-            due_at, soon_at = (max(at, batch.due_at) for at in (aside.due_at, aside.soon_at))
-            verdict = Verdict(
-                requeued=followers(self._rest, self._members, lease.keys),
-                batches=[replace(aside, due_at=due_at, soon_at=soon_at)],
+            aside = suspects.set_aside(
+                item, lease, policy, crashed, batch.due_at, now, self._random
             )
+            requeued = followers(self._rest, self._members, lease.keys)
+            verdict = Verdict(requeued=requeued, batches=[aside])
             return self._go_on(verdict, self._past_culprit(), self._rest)
         lasting = f" for {policy.retry_for:g} s" if policy.retry_for and policy.patient else ""
         reason = f"it failed alone{lasting}"
@@ -283,7 +334,7 @@ class Judge:
             batch = replace(batch, failed=self._count, passed=0)
         return Verdict(batches=[replace(batch, probing=True)])
 
-    def _kill(self, error: BaseException, reason: str) -> Verdict:
+    def _kill(self, error: BaseException | str, reason: str) -> Verdict:
         verdict = Verdict(dead=dict.fromkeys(self._members, Death(error, reason)))
         return self._go_on(verdict, self._past_culprit(), self._rest)
 
@@ -294,45 +345,13 @@ class Judge:
         stride = batch.stride if batch.gap is None else max(1, batch.gap)
         return replace(batch, failed=0, stride=stride, gap=0)
 
-    def _outcome(self, dead: Mapping[int, Death], retry: Mapping[int, float | None]) -> Verdict:
-        rows, dead, due = {row.seq: row for row in self._lease.rows}, dict(dead), {}
-        backoffs: dict[int, float] = {}  # shared, so that the items come back as one batch
-        keys = self._lease.keys
-        held: dict[str, float] = {}  # how long each key waits
-        for item in without(self._lease.items, rows.keys() - retry) if retry else ():
-            newest, own = rows[item[-1]], {keys[seq] for seq in item if seq in keys}
-            wait = retry[newest.seq]
-            if any(held[key] >= (wait or 0) for key in own & held.keys()):
-                continue  # it waits behind its key's first, and its own give_up_after does not run
-            if self._is_overdue(newest.failing_since):
-                death = Death("Outcome.retry", "it was still being retried after give_up_after")
-                dead.update(dict.fromkeys(item, death))
-                continue
-            if wait is None:
-                wait = backoffs.setdefault(newest.attempts, self._backoff(newest.attempts))
-            elif newest.attempts >= self._probe.attempts:
-                wait = max(wait, FIRST_BACKOFF)  # retry(item, 0) must not spin for days
-            due.update(dict.fromkeys(item, self._now + wait))
-            held |= dict.fromkeys(own, wait)
-        sat_out = [self._now + wait for n, wait in backoffs.items() if n + 1 < self._probe.attempts]
-        requeued = followers(self._batch.items, due, keys) if due else []
-        waiting = {*due, *requeued}
-        handled = [seq for seq in self._members if seq not in waiting and seq not in dead]
-        return Verdict(
-            Signal.PASSED if handled else Signal.ANSWERED,
-            handled=handled,
-            dead={seq: death for seq, death in dead.items() if seq not in waiting},
-            retry=due,
-            backoff_until=max(sat_out, default=None),
-            requeued=requeued,
-        )
-
     def _go_on(self, verdict: Verdict, batch: Batch, items: list[Members]) -> Verdict:
         """Keep what is left of the batch, to run at once."""
         if not (items := without(items, verdict.requeued)):
             return verdict
         known = {i[-1]: batch.suspicions[i[-1]] for i in items if i[-1] in batch.suspicions}
         rest = replace(batch, items=items, whole=False, suspect=False, suspicions=known)
+        rest = replace(rest, pass_at=None, dead_at=0)
         rest = replace(rest, failing_since=None, passed=batch.passed if batch.failed else 0)
         rest = replace(rest, due_at=min(batch.due_at or self._now, self._now))
         return replace(verdict, batches=[*verdict.batches, rest])

@@ -71,7 +71,7 @@ class Pending(Struct, gc=False):
 
     @property
     def is_suspect(self) -> bool:
-        return bool(self.batch and self.batch.suspect)
+        return bool(self.batch and self.batch.suspect and self.batch.suspects)
 
     @property
     def is_taken(self) -> bool:
@@ -204,7 +204,9 @@ def parameters(
     if given.pop("suspect", False):
         stored = (_decode_batch(batch) for (batch,) in tx.run("suspect_batches"))
         given["suspects"] = [seq for batch in stored for seq in members(batch)]
-        given["suspects"] += [seq for seq, one in leased.items() if one.batch.suspect]
+        given["suspects"] += [
+            seq for seq, one in leased.items() if one.batch.suspect and one.batch.suspects
+        ]
     return given
 
 

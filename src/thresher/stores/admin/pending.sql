@@ -94,7 +94,7 @@ SELECT id, fate IS NULL AND (expires_at >= NOW()
 FROM thresher_leases
 
 -- name: suspect_batches
-SELECT batch FROM thresher_batches WHERE state = 'suspect'
+SELECT batch FROM thresher_batches WHERE state = 'suspect' AND suspects > 0
 
 -- name: batches_that_may_hold
 -- A batch of one member is known by that member, so that thousands of suspects need no decoding.

@@ -227,7 +227,7 @@ def _troubled(
             if since and handler and bisects:  # none dies meanwhile
                 dead_at = since + handler.give_up_after
             state, since = "down", health.run.since
-        elif suspects:
+        elif suspects or (since is not None and now >= since + DOWN_AFTER):
             state = "degraded"
         else:
             continue

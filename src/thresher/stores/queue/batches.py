@@ -49,6 +49,7 @@ class _Record(Struct):
     failing_since: float | None
     awaits: str
     soon_at: float
+    pass_at: float | None
     dead_at: float
     batch: str
 
@@ -70,8 +71,8 @@ def add(tx: Transaction, queue: str, new: Iterable[New]) -> None:
         _Record(
             new_id(), queue, scope, "suspect" if batch.suspect else "waiting", batch.priority,
             batch.due_at, batch.failure_seq, key, sum(map(len, batch.items)), batch.items[-1][-1],
-            len(batch.items) if batch.suspect else 0, batch.failing_since, batch.awaits,
-            batch.soon_at, batch.dead_at, _encode(batch).decode(),
+            batch.suspects if batch.suspect else 0, batch.failing_since, batch.error,
+            batch.soon_at, batch.pass_at, batch.dead_at, _encode(batch).decode(),
         )
         for scope, batch, key in new
     ]  # fmt: skip
@@ -120,11 +121,6 @@ def oldest_suspect(tx: Transaction, line: Line) -> Stored:
 
 def due_suspects(tx: Transaction, line: Line, limit: int) -> list[Stored]:
     return list(map(_stored, tx.run("due_suspects", limit=limit, **line.where)))
-
-
-def count_suspects(tx: Transaction, queue: str, scope: str, error: str, limit: int) -> int:
-    """Those with this error, and those that have been woken."""
-    return int(tx.run("count_suspects", queue=queue, scope=scope, error=error, limit=limit)[0][0])
 
 
 def suspects_of_keys(

@@ -1,11 +1,11 @@
 -- name: add_batches
 INSERT INTO thresher_batches (id, queue, scope, state, priority, due_at, failure_seq, key, members,
-    last_seq, suspects, failing_since, awaits, soon_at, dead_at, batch)
+    last_seq, suspects, failing_since, awaits, soon_at, pass_at, dead_at, batch)
 SELECT * FROM RECORDS(
     id text, queue text, scope text, state text, priority integer, due_at double precision,
     failure_seq bigint, key text, members integer, last_seq bigint, suspects integer,
     failing_since double precision, awaits text, soon_at double precision,
-    dead_at double precision, batch text
+    pass_at double precision, dead_at double precision, batch text
 ) AS r
 
 -- name: drop_batches
@@ -49,15 +49,7 @@ queue = :queue AND scope = :scope AND state = 'suspect'
 
 -- name: due_suspects
 {stored_batches} WHERE {is_suspect} AND priority = :priority AND due_at <= NOW()
-ORDER BY due_at LIMIT :limit
-
--- name: count_suspects
-SELECT count(*) FROM (
-    SELECT 1 FROM thresher_batches WHERE {is_suspect} AND awaits = :error
-    UNION ALL
-    SELECT 1 FROM thresher_batches WHERE {is_suspect} AND awaits IS NULL
-    LIMIT :limit
-) AS suspects
+ORDER BY due_at, last_seq LIMIT :limit
 
 -- name: of_keys
 id IN SELECTED(
@@ -71,15 +63,15 @@ SELECT batch FROM thresher_batches WHERE {of_keys}
 -- name: drop_suspects
 DELETE FROM thresher_batches WHERE {of_keys} RETURNING key, batch
 
--- name: wake_suspects
+-- name: wake_after_pass
 -- A woken suspect awaits nothing, and may share a call with others. A drain runs those due at 0.
 UPDATE thresher_batches
-SET awaits = NULL, due_at = CASE WHEN soon_at <= NOW() THEN 0 WHEN soon_at < due_at THEN soon_at
-    ELSE due_at END
-WHERE state = 'suspect' AND queue = :queue
-
--- name: wake_after_pass
-{wake_suspects} AND awaits = '' AND scope = :scope AND failure_seq <= :failure_seq
+SET awaits = NULL, pass_at = NULL,
+    due_at = CASE WHEN pass_at <= NOW() THEN 0 WHEN pass_at < due_at THEN pass_at ELSE due_at END
+WHERE queue = :queue AND scope = :scope AND pass_at IS NOT NULL AND failure_seq <= :failure_seq
 
 -- name: wake_after_recovery
-{wake_suspects} AND awaits = :error
+UPDATE thresher_batches
+SET awaits = NULL,
+    due_at = CASE WHEN soon_at <= NOW() THEN 0 WHEN soon_at < due_at THEN soon_at ELSE due_at END
+WHERE queue = :queue AND state = 'suspect' AND awaits = :error

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from thresher.core.allowance import Charge
 from thresher.core.forming import Builder, NewBatch, still_fits, weights
-from thresher.core.messages import Row, position
+from thresher.core.messages import Row, position, repeated_call
 from thresher.core.ordering import ordered_keys, without
 from thresher.core.policy import pacing, probing, suspects
 from thresher.core.policy.health import batch_size
@@ -199,7 +199,9 @@ class Claimer:
         start_by, slots, group = min(now + START_WITHIN, builder.expires_at), self._room.slots, []
         for number, formed in enumerate(new):
             members, items = formed.rows, formed.items
-            batch = Batch(next(new_ids), items, 0, len(items), scope.priority)
+            batch = Batch(
+                repeated_call(members) or next(new_ids), items, 0, len(items), scope.priority
+            )
             if handler.coalesce_by:
                 members, batch = fresh.take_gathered(
                     self._tx, self._line, formed, batch, self._result
@@ -231,18 +233,23 @@ class Claimer:
         return allowed, charges
 
     def _suspects(self) -> None:
-        """The suspect that is due first. If it was woken, so may others be, to share its call."""
+        """The suspect that is due first, and others that are due if it may share its call."""
         tx, policy, line = self._tx, self._policy, self._line
-        due = batches.due_suspects(tx, line, 1)
-        if due[0].woken and policy.bisects and policy.patient and self._size > 1:
-            due = [s for s in batches.due_suspects(tx, line, self._size) if s.woken] or due
-        batch = suspects.join([stored.batch for stored in due], next(self._ids), policy, tx.now)
+        [first] = batches.due_suspects(tx, line, 1)
+        if self._size == 1 or not suspects.may_share(first.batch, first.woken, policy):
+            return self._resume_stored(first)
+        due = batches.due_suspects(tx, line, self._size)
+        due = [s for s in due if suspects.may_share(s.batch, s.woken, policy)]
+        batch = suspects.join(
+            [s.batch for s in due], next(self._ids), self._scope.health, policy, tx.now
+        )
         if batch.suspect:
             return self._resume([due[0].id], batch)
         found = rows.by_seq(tx, chain.from_iterable(batch.items))()
         order = {row.seq: position(row) for row in found}
-        batch = replace(batch, items=sorted(batch.items, key=lambda item: order[item[0]]))
-        return self._resume([stored.id for stored in due[: len(batch.items)]], batch)
+        items = sorted(batch.items, key=lambda item: order[item[0]])
+        batch = replace(batch, root=repeated_call(found) or batch.root, items=items)
+        return self._resume([stored.id for stored in due[: len(items)]], batch)
 
     def _resume_stored(self, stored: batches.Stored, newest: bool = False) -> None:
         self._resume([stored.id], stored.batch, newest)
@@ -272,7 +279,6 @@ class Claimer:
                 self._result.most_calls = None
                 return None
         batches.drop(tx, ids)
-        self._count_peers([lease])
         states.requeue(tx, split.requeued)
         batches.add(tx, self._queue, [batches.New(name, split.rest)] if split.rest else [])
         return self._grant([lease])
@@ -286,9 +292,9 @@ class Claimer:
         fresh.discard(self._tx, self._line, expired, self._result)
         items = without(batch.items, [row.seq for row in expired])
         if not expired:
-            # What fits keeps its count of crashes. Otherwise, while workers of two sizes run side
-            # by side, one would crash on the batch and the other break it up, for ever.
-            items = items[: self._handler.size] if batch.crashes else []
+            # What fits stays a batch. Otherwise, while workers with different options run side by
+            # side, one could form the batch and the other break it up, for ever.
+            items = items[: self._handler.size]
             if items == batch.items or not still_fits(items, stored_keys, self._handler):
                 items = []
             states.requeue(self._tx, list(chain.from_iterable(batch.items[len(items) :])))
@@ -310,16 +316,7 @@ class Claimer:
             for batch in lost.calls
         ]
         group = self._stored_calls(calls, order, lost.fate or Fate.CRASHED)
-        self._count_peers(group)
         self._grant(group)
-
-    def _count_peers(self, group: list[Lease]) -> None:
-        """The other suspects of their error. Their own stored batch must have been dropped."""
-        if (first := group[0].batch).error and first.count == 1:
-            most, scope = suspects.CROWD * suspects.MAX_STRETCH, self._scope.name
-            peers = batches.count_suspects(self._tx, self._queue, scope, first.error, most)
-            for lease in group:
-                lease.peers = peers
 
     def _stored_calls(
         self, calls: list[Batch], order: dict[int, str], fate: Fate = Fate.CRASHED

@@ -23,15 +23,21 @@ class _Failure(Struct):
     traceback: str
 
 
+class _Noted(Struct):
+    id: str
+    seq: int
+    now: float
+
+
 def record(tx: Transaction, queue: str, settlements: Iterable[Settlement]) -> None:
     failed: dict[tuple[str, str, str], list[int]] = defaultdict(list)
     for s in settlements:
-        if s.failure:
-            failed[s.failure] += s.verdict.retry or [row.seq for row in s.lease.rows]
+        for texts, seqs in s.failures:
+            failed[texts] += seqs
     new = [_Failure(_digest(queue, *texts), queue, *texts) for texts in failed]
     tx.send_many("add_failures", new)
-    for failure, seqs in zip(new, failed.values(), strict=True):
-        tx.send("note_failure", id=failure.id, seqs=seqs)
+    noted = zip(new, failed.values(), strict=True)
+    tx.send_many("note_failures", [_Noted(f.id, seq, tx.now) for f, seqs in noted for seq in seqs])
 
 
 def purge(tx: Transaction, queue: str) -> None:

@@ -4,9 +4,11 @@ SELECT * FROM RECORDS(id text, queue text, error_type text, error text, tracebac
 WHERE true
 ON CONFLICT DO NOTHING
 
--- name: note_failure
-UPDATE thresher_messages SET failure_id = :id, first_failed_at = coalesce(first_failed_at, NOW())
-WHERE seq IN INTS(:seqs) AND coalesce(failure_id, '') <> :id
+-- name: note_failures
+UPDATE thresher_messages AS m
+SET failure_id = r.id, first_failed_at = coalesce(first_failed_at, r.now)
+FROM RECORDS(id text, seq bigint, now double precision) AS r
+WHERE m.seq = r.seq AND coalesce(failure_id, '') <> r.id
 
 -- name: purge_failures
 DELETE FROM thresher_failures AS f

@@ -11,7 +11,7 @@ and once it is handled, the key's older dead letters are superseded.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
 from msgspec import Struct
@@ -82,10 +82,12 @@ def wake(tx: Transaction, handler: AnyHandler) -> None:
         unblock(tx, handler, scope, keys[scope])
 
 
-def suspect_key(handler: AnyHandler, batch: Batch, called: Sequence[Row]) -> str | None:
+def suspect_key(handler: AnyHandler, batch: Batch, called: Mapping[int, Row]) -> str | None:
     """The key whose next value may replace this batch."""
-    replaceable = batch.suspect and handler.coalesce_by and len(batch.items) == 1
-    return called[-1].key if replaceable and not called[-1].ordered else None
+    if not (batch.suspect and handler.coalesce_by and len(batch.items) == 1):
+        return None
+    newest = called[batch.items[0][-1]]
+    return None if newest.ordered else newest.key
 
 
 def replaceable_suspects(
@@ -107,12 +109,12 @@ def replace_suspects(
 ) -> dict[int, Suspicion]:
     """A key's new value takes over its record, or one that is often published would never die.
 
-    If it passes, that is no recovery of the old value's error.
+    It has its own `max_attempts`. If it passes, that is no recovery of the old value's error.
     """
     key_of = {row.seq: row.key for row in formed.rows}
     newest = {key_of[item[-1]]: item[-1] for item in formed.items}
     return {
-        newest[key]: replace(item, error="")
+        newest[key]: replace(item, error="", failures=0)
         for key, batch in batches.drop_suspects(tx, queue, scope, list(formed.absorbed)).items()
         for item in batch.suspicions.values()
     }

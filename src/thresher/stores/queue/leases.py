@@ -75,10 +75,12 @@ def add(tx: Transaction, groups: Iterable[Sequence[Lease]], owner: str, seconds:
         last = group[-1]
         batch, is_new = last.batch, last.kind is Kind.FRESH
         accounts = last.charge and last.charge.concurrent
+        tried = [its for its in batch.suspicions.values() if its.dead_at]
         record = _New(
             last.id, last.queue, last.scope, owner, tx.now + seconds,
             int(last.start_by is not None), int(not is_new),
-            len(batch.items) if batch.suspect else 0, batch.failing_since, batch.dead_at,
+            batch.suspects, min([its.since for its in tried], default=batch.failing_since),
+            batch.dead_at or min([its.dead_at for its in tried], default=0),
             _encode(accounts).decode() if accounts else None,
             *_list_calls([lease.batch for lease in group], unmarked=is_new),
         )  # fmt: skip

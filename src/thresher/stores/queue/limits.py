@@ -73,7 +73,7 @@ class Meter:
                 )
                 if charge.started_at is not None:
                     ends_at = allowance.counts_until(limit, charge.started_at, now)
-                    self._add(name, limit, ends_at, charge.cost)
+                    self._add(name, limit, ends_at, charge.used or charge.cost)
         self.store()
 
     def read(self, scopes: Iterable[str]) -> Callable[[], None]:

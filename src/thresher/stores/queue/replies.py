@@ -82,12 +82,13 @@ def _of_settlement(settlement: Settlement) -> Iterator[tuple[str, Reply]]:
     # The letters have been through `on_dead_letter`, and the verdict's errors have not.
     dead = (row.seq for row in rows if row.seq in verdict.dead)
     letters = dict(zip(dead, settlement.letters, strict=True))
+    discarded = set(verdict.discarded)
     for row in settlement.ended_rows():
         if not (row.dedupe_key and is_request(row.dedupe_key)):
             continue
         if letter := letters.get(row.seq):
             reply = _of_letter(letter)
-        elif verdict.discarded:
+        elif row.seq in discarded:
             error_type, _, error = (settlement.error or "").partition(": ")
             reply = failed("a rule discarded it", False, error_type, error)
         else:

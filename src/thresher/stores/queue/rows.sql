@@ -1,6 +1,6 @@
 -- name: row_columns_but_body
 seq, place, id, kind, key, weight, headers, token, sent_at, expires_at, attempts, failing_since,
-length(body) + coalesce(length(headers), 0)
+last_call, length(body) + coalesce(length(headers), 0)
 
 -- name: row_columns
 -- The fields of `Row`. A large body is read later, once its row is known to be in a batch.

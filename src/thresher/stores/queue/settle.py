@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Draft
 from thresher.core.policy import health
-from thresher.core.policy.state import WELL, Health, Kind
+from thresher.core.policy.state import WELL, Health
 from thresher.core.replies import is_request
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Transaction
@@ -131,10 +131,13 @@ class Settler:
             uncounted += () if verdict.counted else staying.difference(verdict.requeued)
             requeued += verdict.requeued
             retry |= verdict.retry
+            if verdict.repeats:
+                states.note_call(self._tx, list(staying), lease.call_id)
+            by_seq = {row.seq: row for row in lease.rows}
             for batch in verdict.batches:
-                if verdict.error is not None and verdict.pause is None:
+                if verdict.has_failure:
                     batch = replace(batch, failure_seq=change.scope.failure_seq)
-                key = keys.suspect_key(self._handler, batch, lease.rows)
+                key = keys.suspect_key(self._handler, batch, by_seq)
                 waiting.append(batches.New(lease.scope, batch, key))
             if verdict.batches or verdict.requeued:
                 only_rows = not verdict.batches and result.stirred.get(lease.scope, True)
@@ -150,8 +153,7 @@ class Settler:
         for s, change in zip(settled, changes, strict=True):
             if change.scope.last_pass_seq > change.scope_before.last_pass_seq:
                 passed[s.lease.scope] = change.scope.last_pass_seq
-            if s.verdict.recovered and s.lease.kind is Kind.SUSPECT:
-                recovered |= s.verdict.recovered
+            recovered |= s.verdict.wakes
         for scope, failure_seq in passed.items():
             batches.wake_after_pass(self._tx, self._handler.name, scope, failure_seq)
         for error in sorted(recovered):

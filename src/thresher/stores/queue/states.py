@@ -62,6 +62,11 @@ def retry_later(tx: Transaction, wake_at: Mapping[int, float]) -> None:
     tx.send_many("retry_later", [_Retry(seq, at, tx.now) for seq, at in wake_at.items()])
 
 
+def note_call(tx: Transaction, seqs: list[int], call_id: str) -> None:
+    """So that these rows get this id if they make a call again: see `repeated_call`."""
+    tx.send("note_call", seqs=seqs, last_call=f"{len(seqs)} {call_id}")
+
+
 def requeue(tx: Transaction, seqs: list[int]) -> None:
     """Put rows back in line. They keep their place."""
     if seqs:

@@ -9,6 +9,9 @@ UPDATE thresher_messages AS m
 SET state = 'held', wake_at = r.wake_at, failing_since = coalesce(failing_since, r.now)
 FROM RECORDS(seq bigint, wake_at double precision, now double precision) AS r WHERE m.seq = r.seq
 
+-- name: note_call
+UPDATE thresher_messages SET last_call = :last_call WHERE seq IN INTS(:seqs)
+
 -- name: requeue
 UPDATE thresher_messages SET state = 'ready' {out_of_turn}, wake_at = NULL
 WHERE seq IN INTS(:seqs) AND state <> 'ready'

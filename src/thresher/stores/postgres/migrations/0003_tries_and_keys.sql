@@ -1,0 +1,13 @@
+ALTER TABLE thresher_messages ADD last_call text;
+
+-- Suspects that are due together are taken in their order, so that a batch comes back as it was.
+DROP INDEX thresher_batches_due;
+CREATE INDEX batches_due ON thresher_batches (queue, scope, state, priority, due_at, last_seq);
+
+-- A suspect that awaits a first pass in its scope is now woken by its error's recovery too.
+ALTER TABLE thresher_batches ADD pass_at double precision;
+UPDATE thresher_batches SET pass_at = soon_at, awaits = coalesce(CAST(batch AS json) ->> 'error', '')
+WHERE state = 'suspect' AND awaits = '';
+CREATE INDEX batches_unproven ON thresher_batches (queue, scope) WHERE pass_at IS NOT NULL;
+
+UPDATE thresher_meta SET version = 3;

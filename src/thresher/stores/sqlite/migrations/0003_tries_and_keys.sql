@@ -1,0 +1,14 @@
+ALTER TABLE thresher_messages ADD last_call TEXT;
+
+-- Suspects that are due together are taken in their order, so that a batch comes back as it was.
+DROP INDEX thresher_batches_due;
+CREATE INDEX thresher_batches_due
+    ON thresher_batches (queue, scope, state, priority, due_at, last_seq);
+
+-- A suspect that awaits a first pass in its scope is now woken by its error's recovery too.
+ALTER TABLE thresher_batches ADD pass_at REAL;
+UPDATE thresher_batches SET pass_at = soon_at, awaits = coalesce(json_extract(batch, '$.error'), '')
+WHERE state = 'suspect' AND awaits = '';
+CREATE INDEX thresher_batches_unproven ON thresher_batches (queue, scope) WHERE pass_at IS NOT NULL;
+
+UPDATE thresher_meta SET version = 3;
