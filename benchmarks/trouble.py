@@ -28,10 +28,38 @@ def poisoned(trial):
     trial.publish(500, bad=[250])
 
 
+def lone(trial):
+    trial.publish(1, bad=[0])
+
+
+def lone_for_good(trial):
+    lone(trial)
+    trial.run(3 * 86_400)
+
+
+def few(trial):
+    trial.publish(3)
+
+
+def blocked(trial):
+    trial.publish(2100, bad=range(2000))
+
+
+def tenants(trial):
+    trial.stream(20, 1, tenant="healthy")
+    trial.publish(2000, bad=range(20, 2020), tenant=lambda job: str(job.n))
+    trial.stream(20, 10, tenant="healthy")
+
+
 def cases(sent_at):
     """Each one's title, load, trouble and `size`."""
     return [
         ("One poison message in 500", poisoned, trouble.outage(0, 0), 500),
+        ("One bad message alone, its first hour", lone, trouble.outage(0, 0), 100),
+        ("One bad message alone, until it is dead", lone_for_good, trouble.outage(0, 0), 100),
+        ("3 messages; every call fails for 10 min", few, trouble.outage(0, 600), 100),
+        ("2,000 bad messages, then 100 good ones", blocked, trouble.outage(0, 0), 100),
+        ("2,000 tenants fail beside a 10 s stream", tenants, trouble.outage(0, 0), 100),
         ("Stream; every call fails for 10 min", stream, trouble.outage(0, 600), 100),
         ("Stream; 80% of calls fail for 1 min", stream, trouble.brownout(0.8, 60), 100),
         ("Stream; 1 message in 8 fails for 1 min", stream, trouble.shard_down(8, 60), 100),
@@ -45,13 +73,14 @@ def cases(sent_at):
 
 
 def cost(number, probe):
-    """The case's title, its healthy dead, its calls, and when its last message was handled."""
+    """The case's title, its healthy dead, its calls, and the longest that a message waited."""
     title, load, fails, size = cases(lambda n: trial.sent_at[n])[number]
     with Trial(fails, size=size, probe=probe) as trial:
         load(trial)
-        trial.run(2 * 3600)
+        trial.run(3605)
         healthy = sum(not letter.message.bad for letter in trial.app.dead_letters.find())
-        done = f"{trial.ended_at:,.0f} s" if trial.handled_at else ""
+        longest = trial.handled_at and trial.longest_wait(trial.handled_at.__contains__)
+        done = f"{longest:,.{1 if longest < 10 else 0}f} s" if longest else ""
         return title, f"{healthy:,}", f"{len(trial.calls):,}", done
 
 
@@ -61,6 +90,6 @@ if __name__ == "__main__":
         (*cost(number, Probe.bisect()), *cost(number, Probe.individually())[1:3])
         for number in range(len(cases(None)))
     ]
-    headings = ["Trouble", "Dead", "Calls", "Done after", "`individually`: dead", "Calls"]
+    headings = ["Trouble", "Dead", "Calls", "Longest wait", "`individually`: dead", "Calls"]
     print(text := table(headings, "<>>>>>", rows))
     replace_sections(PAGE, {"trouble": text})

@@ -101,7 +101,7 @@ class World:
         tenant = random.choice(self.tenants)
         run_of_poison = self.poison_rate and random.random() < 0.1
         delay = random.choice([None] * 6 + [0.5, 60])
-        lifetime = random.choice(self.lifetimes)
+        lifetime = random.choice([t for t in self.lifetimes if t is None or t > (delay or 0)])
         batch = []
         for _ in range(random.choice([1, 1, 3, 12, 40])):
             fault = "raises" if run_of_poison else None

@@ -141,7 +141,8 @@ class Metrics(Observer):
     def _called(self, report: Report, items: int, queue: Attributes) -> None:
         lease, verdict = report.lease, report.settlement.verdict
         members = len(lease.rows)
-        failed = {} if verdict.error is None else {"error.type": type(verdict.error).__name__}
+        has_failed = verdict.error is not None and not verdict.handled
+        failed = {"error.type": type(verdict.error).__name__} if has_failed else {}
         self._consumed.add(members, PROCESS | queue)
         self._processing.record(report.seconds, PROCESS | queue | failed)
         # Retries and probes would count a batch again, and make batches look small.

@@ -61,7 +61,7 @@ def instrument(
     recorder = Metrics(meter_provider, app.handlers)
     tracer = trace.get_tracer("thresher", tracer_provider=tracer_provider)
     spans = _Spans(app, tracer, recorder, max_links)
-    app.runtime.router = _CountingRouter(app.handlers.values())
+    app.runtime.router = _CountingRouter(app.handlers.values(), app.runtime.router.now)
     app.runtime.router.add_headers = _trace_headers
     app.runtime.around_publish = spans.publish
     app.runtime.middleware = (spans.process, *app.runtime.middleware)

@@ -251,8 +251,9 @@ class Harness:
         drafts = report.settlement.follow_ups
         self.follow_ups += self._decode((d.queue, d.id, d.kind, d.body) for d in drafts)
         hook_errors, self._hook_errors = self._hook_errors, []
-        if error is not None:
-            self._judge(error, f"the handler {name}")
+        for each in report.settlement.verdict.errors.values() or [error]:
+            if each is not None:
+                self._judge(each, f"the handler {name}")
         for hook_error in hook_errors:
             self._judge(hook_error, "on_dead_letter")
 

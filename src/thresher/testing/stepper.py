@@ -12,8 +12,8 @@ from thresher.worker.observer import Report
 from thresher.worker.scheduler import Scheduler
 
 TICK = 1e-6  # past the rounding of a timestamp, so that what was awaited is due
-# Three days of outage are 17,000 calls that fail alike. After this many looks that brought nothing
-# new, a handler's next look is put off by a share of the time for which it has been stuck.
+# Three days of pauses are thousands of calls that end alike. After this many looks that brought
+# nothing new, a handler's next look is put off by a share of the time for which it has been stuck.
 PATIENCE = 100
 STRIDE = 0.05
 

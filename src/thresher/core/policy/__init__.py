@@ -2,8 +2,9 @@
 
 1. A batch that fails runs `attempts` times, and is then halved until an item fails alone. That item
    is a suspect, and the rest go on. (`verdicts`, `probing`)
-2. A suspect is retried with backoff. It is dead once it has failed for `retry_for`, while other
-   calls passed, with no error that looked transient. (`suspects`)
+2. Before each further try, a suspect waits half as long as it has been failing. It is dead once it
+   has failed for `retry_for`, while other calls passed, with no error that looked transient.
+   (`suspects`) An item that an `Outcome` fails is judged alike, with no probe. (`outcomes`)
 3. When nothing passes, single messages, canaries, tell an outage from a run of bad messages, and a
    breaker spaces out the calls. (`pacing`, `breaker`)
 4. After a false alarm, the error is taken for a rate limit's: batches wait whole. (`throttling`)

@@ -28,7 +28,7 @@ from thresher.core.rules import Action, Death, Method, Poison, RetryLater, Rule
 
 FIRST_BACKOFF = 0.1
 MAX_RETRY_AFTER = 3600
-# The chance that a canary is sent again after its first failure. If it then passes, it was not bad.
+# The chance that a failed canary is sent again. If the same message then passes, it was not bad.
 # With a fixed count, a rate limit could fall in step and let only first tries through.
 CANARY_REPEATS = 0.6
 # Further attempts behind a rate limit, where a call that follows a pass often fails.
@@ -246,13 +246,15 @@ class Judge:
     ) -> Verdict | None:
         """The same items again, or as many as are known to pass, unless they have had enough."""
         lease, now, failures = self._lease, self._now, batch.failures
-        wait = suspects.wait(item, now) if item else 0
+        if item and not rule:
+            wait = suspects.wait(item, now)
+            if wait > MAX_WAIT and self._policy.patient and self._policy.retry_for:
+                return None  # as a suspect, it is woken when the trouble ends
+            batch = replace(batch, due_at=max(batch.due_at, wait and now + wait))
         oversize = self._policy.bisects and self._count > lease.health.size_limit > 0
         excused_for = self._patience(batch)
         if batch.canary and not rule:
-            repeats = (
-                excusable and not (excused_for or wait) and self._random.random() < CANARY_REPEATS
-            )
+            repeats = excusable and not excused_for and self._random.random() < CANARY_REPEATS
             return Verdict(batches=[batch]) if repeats and lease.health.run.tries else None
         if batch.probing or batch.suspect:
             return None
@@ -261,10 +263,6 @@ class Judge:
             if failures >= len(rule.delays):
                 return None
             return Verdict(batches=[replace(batch, due_at=now + rule.delays[failures])])
-        if wait > MAX_WAIT and self._policy.patient and self._policy.retry_for:
-            return None  # as a suspect, it is woken when the trouble ends
-        if wait:
-            batch = replace(batch, due_at=max(batch.due_at, now + wait))
         if excusable and excused_for and (excused := self._excused(batch, excused_for, oversize)):
             return Verdict(batches=[excused])
         if oversize:

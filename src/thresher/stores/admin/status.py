@@ -224,7 +224,7 @@ def _troubled(
         if now < health.paused_until < FOREVER:
             state, at, since = "paused", health.paused_until, None
         elif waits and is_down(health, now):
-            if since and handler and bisects:  # none dies meanwhile
+            if since and dead_at and handler and bisects:  # none dies meanwhile
                 dead_at = since + handler.give_up_after
             state, since = "down", health.run.since
         elif suspects or (since is not None and now >= since + DOWN_AFTER):

@@ -20,9 +20,9 @@ SELECT queue, 'dead', count(*), NULL FROM thresher_dead GROUP BY queue
 
 -- name: failed_batches
 -- For each scope that has any: its suspects, since when they fail, and the next try and death.
--- What `Outcome.retry` keeps back has those times too, but is not counted.
+-- What `Outcome.retry` keeps back is no suspect, but counts for the first two of those times.
 SELECT queue, scope, sum(suspects), min(CASE WHEN dead_at > 0 THEN failing_since END), min(due_at),
-    min(CASE WHEN dead_at > 0 THEN dead_at END)
+    min(CASE WHEN suspects > 0 THEN dead_at END)
 FROM (
     SELECT queue, scope, suspects, failing_since, due_at, dead_at FROM thresher_batches
     UNION ALL

@@ -106,6 +106,11 @@ def next_waiting(tx: Transaction, line: Line) -> Stored:
     return _stored(tx.run("next_waiting", **line.where)[0])
 
 
+def failed_last(tx: Transaction, line: Line, failure_seq: int) -> Stored | None:
+    """The batch of the scope's latest failure, if it waits and is due."""
+    return next(map(_stored, tx.run("failed_last", failure_seq=failure_seq, **line.where)), None)
+
+
 def due_waiting(tx: Transaction, line: Line, limit: int) -> list[Size]:
     """The newest first."""
     return list(map(Size._make, tx.run("due_waiting", limit=limit, **line.where)))

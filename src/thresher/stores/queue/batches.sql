@@ -35,6 +35,11 @@ UPDATE thresher_batches SET priority = :priority, batch = :batch WHERE id = :id
     AND priority = :priority
 ORDER BY due_at LIMIT 1
 
+-- name: failed_last
+{stored_batches} WHERE queue = :queue AND scope = :scope AND state = 'waiting'
+    AND priority = :priority AND due_at <= NOW() AND failure_seq = :failure_seq
+LIMIT 1
+
 -- name: due_waiting
 SELECT id, members FROM thresher_batches
 WHERE queue = :queue AND scope = :scope AND state = 'waiting' AND priority = :priority

@@ -166,11 +166,11 @@ class Claimer:
     def _canary(self) -> None:
         tx, random, line = self._tx, self._who.random, self._line
         # One that has just failed may go again, but a spare call is for the newest message.
-        if self._scope.resume_at == 0 and tx.now >= self._scope.health.next_try:
-            first = batches.next_waiting(tx, line)
-            if first.batch.canary:
+        if self._scope.resume_at is not None and tx.now >= self._scope.health.next_try:
+            last = batches.failed_last(tx, line, self._scope.health.failure_seq)
+            if last and last.batch.canary:
                 self._scope = replace(self._scope, newest=None)  # which is still untried
-                return self._resume_stored(first)
+                return self._resume_stored(last)
         newest = pacing.wants_newest(self._scope)
         if newest and self._scope.oldest is not None:
             return self._canary_ready(0)

@@ -1,3 +1,19 @@
+-- An id lapses when its message expires.
+ALTER TABLE thresher_ids ADD lapses_at REAL;
+
+UPDATE thresher_ids SET lapses_at = pending.expires_at FROM (
+    SELECT queue, max(expires_at) AS expires_at,
+        -- A request's token has two words before its dedupe key.
+        iif(token LIKE '?%', substr(rest, instr(rest, ' ') + 1), token) AS dedupe_key
+    FROM (
+        SELECT queue, expires_at, token, substr(token, instr(token, ' ') + 1) AS rest
+        FROM thresher_messages WHERE token IS NOT NULL
+    )
+    GROUP BY queue, dedupe_key HAVING count(expires_at) = count(*)
+) AS pending
+WHERE thresher_ids.token = pending.dedupe_key AND thresher_ids.queue IN (pending.queue, '');
+
+-- The id of a call that its Outcome had run again.
 ALTER TABLE thresher_messages ADD last_call TEXT;
 
 -- Suspects that are due together are taken in their order, so that a batch comes back as it was.
