@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.resources import files
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -65,8 +66,10 @@ def bind(
 
 @cache
 def migrations(dialect: str) -> list[str]:
+    """A script for each format. It is the files whose names begin with that number, in order."""
     folder = files(__package__) / dialect / "migrations"
-    return [file.read_text() for file in sorted(folder.iterdir(), key=lambda file: file.name)]
+    by_format = groupby(sorted(folder.iterdir(), key=lambda f: f.name), lambda f: f.name[:4])
+    return ["\n".join(file.read_text() for file in parts) for _, parts in by_format]
 
 
 def pending_migrations(dialect: str, version: int, store: str) -> list[str]:

@@ -1,0 +1,1 @@
+UPDATE thresher_meta SET version = 3;
