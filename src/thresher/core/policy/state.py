@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from thresher.core.allowance import Charge
 from thresher.core.handlers import AnyHandler
@@ -107,6 +108,10 @@ class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
         if self.suspect:
             return 0 if self.error == RETRIED else len(self.items)
         return sum(its.dead_at > 0 and its.error != RETRIED for its in self.suspicions.values())
+
+    def only(self, items: list[Members]) -> "Batch":
+        """What is left once the other items have been taken out, with no call to judge them."""
+        return replace(self, items=items, whole=False, failed=0, passed=0)
 
 
 class Kind(Enum):

@@ -299,7 +299,7 @@ class Claimer:
                 items = []
             states.requeue(self._tx, list(chain.from_iterable(batch.items[len(items) :])))
         if items:
-            rest = replace(batch, items=items, whole=False, failed=0, passed=0)
+            rest = batch.only(items)
             batches.add(self._tx, self._queue, [batches.New(self._scope.name, rest)])
 
     def _recover(self, lost: leases.Stored) -> None:
