@@ -32,6 +32,7 @@ class Silent(psycopg.OperationalError):
 
 class Connection(psycopg.Connection[Any]):
     opened_at = 0.0
+    last_sqlstate: str | None = None  # of the server's latest error, whoever caught that
     _may_wait: Callable[[float], bool] | None = None
 
     @classmethod
@@ -56,6 +57,7 @@ class AsyncConnection(psycopg.AsyncConnection[Any]):
     """A handler's. Asking would block the event loop, so it has a plain limit."""
 
     patience = LONGEST_SILENCE
+    last_sqlstate: str | None = None
 
     @classmethod
     async def connect(cls, conninfo: str = "", **options: Any) -> Self:
@@ -79,7 +81,7 @@ def _with_login(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _watched(
-    connection: psycopg.BaseConnection[Any],
+    connection: Connection | AsyncConnection,
     steps: Steps[T],
     may_wait: Callable[[float], bool] | None,
 ) -> Steps[T]:
@@ -102,6 +104,9 @@ def _watched(
     except StopIteration as end:
         result: T = end.value
         return result
+    except psycopg.Error as error:
+        connection.last_sqlstate = error.sqlstate or connection.last_sqlstate
+        raise
 
 
 def _is_at_work(options: dict[str, Any], pid: int, silent_for: float) -> bool:

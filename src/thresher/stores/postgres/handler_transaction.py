@@ -1,6 +1,7 @@
 """A connection in a transaction, while a handler has it."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,6 +13,7 @@ from psycopg.rows import tuple_row
 
 from thresher.core.diagnosis import causes
 from thresher.core.errors import StoreError, ThresherError
+from thresher.stores.postgres.connection import AsyncConnection, Connection
 from thresher.stores.postgres.transaction import Execute, PostgresTransaction
 from thresher.stores.protocol import Record
 
@@ -21,6 +23,12 @@ _GUARD = (
     "DECLARE thresher_guard CURSOR WITH HOLD FOR "
     f"SELECT CAST('{_CANNOT_COMMIT}' || left(CAST(random() AS text), 0) AS integer)"
 )
+# The server ends a session whose transaction outlasts either of these, with a SQLSTATE for each.
+_TIMEOUTS = {"25P03": "idle_in_transaction_session_timeout", "25P04": "transaction_timeout"}
+_SHORTEST_TIMEOUT = (
+    "SELECT date_part('epoch', min(nullif(CAST(current_setting(name, true) AS interval), '0'))) "
+    f"FROM unnest(ARRAY{list(_TIMEOUTS.values())}) AS name"
+)
 
 
 class PostgresHandlerTransaction:
@@ -28,7 +36,7 @@ class PostgresHandlerTransaction:
 
     def __init__(
         self,
-        connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any],
+        connection: Connection | AsyncConnection,
         loop: asyncio.AbstractEventLoop,
         transaction: Callable[[Execute], PostgresTransaction],
     ) -> None:
@@ -36,28 +44,40 @@ class PostgresHandlerTransaction:
         self._loop = loop
         self._transaction = transaction
         self._execute = partial(execute, connection, loop)
-        self._settling = self._aborted = False
+        self._settling = self._aborted = self._outlasted = False
+        # In a pipeline, as under `executemany`, the server's last words come as a notice.
+        connection.add_notice_handler(lambda n: setattr(connection, "last_sqlstate", n.sqlstate))
 
     @contextmanager
     def opened(self, begin: str) -> Iterator[None]:
         """Commit when the block ends, or roll back if it raises."""
-        connection, self._settling = self.connection, False
+        connection, self._settling, began_at = self.connection, False, time.monotonic()
         try:
             # Only this transaction may write. One that follows a handler's rollback has no guard.
             if connection.autocommit or not connection.read_only:
                 finish(connection.set_autocommit(False), self._loop)
                 finish(connection.set_read_only(True), self._loop)
-            self._execute(f"SET TRANSACTION READ WRITE; {begin}; {_GUARD}", None)
+            opening = f"SET TRANSACTION READ WRITE; {begin}; {_GUARD}; {_SHORTEST_TIMEOUT}"
+            [(timeout,)] = self._execute(opening, None)
         except psycopg.Error as error:
             self.close()
             raise StoreError(f"Cannot begin the handler's transaction: {error}") from error
         try:
             yield
             finish(connection.commit(), self._loop)
-        except BaseException:
+        except BaseException as error:
             self._aborted = connection.pgconn.transaction_status == TransactionStatus.INERROR
             with suppress(psycopg.Error):
                 finish(connection.rollback(), self._loop)
+            # The server's reason is lost if a large statement is being sent. Then the time tells.
+            self._outlasted = connection.broken and (
+                connection.last_sqlstate in _TIMEOUTS or time.monotonic() - began_at >= timeout
+            )
+            if self._outlasted and isinstance(error, psycopg.Error):
+                raise TimeoutError(
+                    "The server ended the handler's transaction, which outlasted its "
+                    f"{' or '.join(_TIMEOUTS.values())}. Shorten the call, or raise the setting."
+                ) from error
             raise
         finally:
             connection.row_factory = tuple_row
@@ -66,7 +86,7 @@ class PostgresHandlerTransaction:
         # A deadlock or a timeout is the handler's only while the statements are its own.
         faults = psycopg.OperationalError if self._settling else psycopg.errors.DiskFull
         is_ours = self._settling or self._aborted  # and not some other database's
-        return self.connection.broken or (
+        return (self.connection.broken and not self._outlasted) or (
             is_ours and any(isinstance(e, faults) for e in causes(error))
         )
 
@@ -100,6 +120,8 @@ def execute(
     finish(cursor.execute(statement, parameters, prepare=False), loop)
     if connection.pgconn.pipeline_status:  # leaving a nested pipeline fetches the results
         finish(_sync_pipeline(connection), loop)
+    while cursor.nextset():  # of several statements, the last one's rows count
+        pass
     return finish(cursor.fetchall(), loop) if cursor.description else []
 
 
