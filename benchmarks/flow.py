@@ -5,8 +5,9 @@ import time
 from datetime import UTC, datetime, timedelta
 
 import thresher
+from benchmarks.children import children, forks
 from benchmarks.engine import HOUR, batch, open_app, timed_drain
-from benchmarks.processes import children, forks, serve
+from benchmarks.processes import serve
 from benchmarks.workload import SIZE, Event, Place, Tally, check, events
 
 COPIES = 20  # of each key, in the shapes that repeat their keys
@@ -14,7 +15,7 @@ DEBOUNCE = 0.5
 TENANTS = 1_000  # that share the keys beside an idle worker
 LIMITED_CALL = 0.1  # seconds
 STRICT = thresher.Limit("strict", calls=20, weight=5_000, per=1, concurrency=3)
-AMPLE = thresher.Limit("ample", calls=10**6, items=10**9, per=1, concurrency=10)
+AMPLE = thresher.Limit("ample", calls=10**6, items=10**9, per=1, concurrency=1_000)
 
 
 def _options(shape: str, count: int) -> dict[str, object]:

@@ -97,6 +97,30 @@ WORKER = {
     "workers.plain": "Rate of 4 workers over that of 1, at 50 ms a batch",
     "workers.keys": "The same with `order_by`",
 }
+SLOW_SINGLES = {f"single.{name}": title for name, (title, *_) in plan.SLOW_SINGLES.items()}
+# Each label's row for Thresher, and for pgqueuer.
+FAR = {
+    "16 workers of 10 slots on one queue: share of the ideal rate": ("plain", "pgqueuer.plain"),
+    "The same with `order_by`, 3,000 keys": ("order", ""),
+    "The same under a `Limit` that is not reached": ("limit", ""),
+    "The same at priority -1": ("backfill", ""),
+    "5 workers whose handler writes a row on its connection: share": ("connection", ""),
+    "One worker with 25 busy queues of 3 slots: share": ("queues", ""),
+    "16 workers a third busy: from `publish` to the call, median, ms": (
+        "latency.median",
+        "pgqueuer.latency.median",
+    ),
+    "The same, 95th percentile": ("latency.p95", "pgqueuer.latency.p95"),
+    "One worker, calls that do nothing: rate over pgqueuer's": ("nothing", ""),
+    "Calls a second at which one queue stops": ("ceiling.plain", ""),
+    "The same for `order_by`, 3,000 keys": ("ceiling.order", ""),
+    "A round trip through the proxy beside 16 busy workers, ms": ("round-trip", ""),
+}
+CRASH = {
+    "SQLite": "sqlite.crash",
+    "PostgreSQL, on the same machine": "postgres.crash",
+    "PostgreSQL, 5 ms away": "far.crash",
+}
 
 
 def sections(results: Results) -> dict[str, str]:
@@ -104,6 +128,17 @@ def sections(results: Results) -> dict[str, str]:
         **{name: _comparison(entries, results) for name, entries in COMPARISONS.items()},
         "shapes": _by_store("Work", SHAPES, results),
         "worker": _by_store("Measure", WORKER, results),
+        "slower": _by_store("Calls a second", SLOW_SINGLES, results),
+        "far": table(
+            ["Measure", "Thresher", "pgqueuer"],
+            "<>>",
+            [(label, *(_cell(f"far.{r}", results) for r in rows)) for label, rows in FAR.items()],
+        ),
+        "crash": table(
+            ["Store", "Finished calls that run again"],
+            "<>",
+            [(label, _cell(row, results)) for label, row in CRASH.items()],
+        ),
     }
 
 

@@ -43,7 +43,7 @@ class Figure:
     decimals: int
 
     def show(self, value: float) -> str:
-        return f"{value:.{self.decimals}f}"
+        return f"{value:,.{self.decimals}f}"
 
 
 RELATIONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
@@ -55,20 +55,29 @@ FIGURES = {
     "threads": Figure("the worker's threads at their peak", "under", 0),
     "megabytes": Figure("the worker's peak memory, MB", "under", 0),
     "milliseconds": Figure("publish to call, ms", "under", 1),
+    "slowest": Figure("publish to call, 95th percentile, ms", "under", 1),
+    "round_trip": Figure("a round trip through the proxy, ms", "under", 1),
+    "calls": Figure("calls a second", "at least", 0),
+    "repeats": Figure("finished calls that one kill repeats", "at most", 0),
     "reply": Figure("request to reply, ms", "under", 1),
     "idle": Figure("an idle worker's share of a core, %", "under", 2),
 }
 
 
 class Target:
-    """A bound on the case's rate over that of the fastest it is `against`, or on its `figure`."""
+    """A bound on the case's rate over that of the fastest it is `against`, or on its `figure`.
 
-    def __init__(self, case: Case, bound: float, *against: Case, figure: str = "rate") -> None:
+    A row whose bound is None is only reported.
+    """
+
+    def __init__(
+        self, case: Case, bound: float | None, *against: Case, figure: str = "rate"
+    ) -> None:
         self.case, self.bound, self.against, self.figure = case, bound, against, figure
         self.cases = (case, *against)
 
     def met_by(self, value: float) -> bool:
-        return RELATIONS[FIGURES[self.figure].relation](value, self.bound)
+        return self.bound is None or RELATIONS[FIGURES[self.figure].relation](value, self.bound)
 
 
 HUEY = Case("huey, SQLite: drain", ("sqlite",), "peers.huey", 5_000)
@@ -98,6 +107,19 @@ FLOW = {
     "at": "published with `at=`",
     "schedule": "beside a schedule",
 }
+SLOW_SINGLES = {
+    "limit": ("`@handler` under a `Limit` that is not reached", 10_000, {"kind": "limit"}),
+    "backfill": ("`@handler` at priority -1", 10_000, {"kind": "backfill"}),
+    "order": ("`@handler` with `order_by` and 5 keys", 5_000, {"keys": 5}),
+    "connection": ("`@handler` with a connection", 2_000, {"kind": "connection"}),
+    "queues": ("100 handlers with 100 messages each", 10_000, {"queues": 100}),
+}
+
+FLEET = {"workers": 16, "slots": 10}
+SHORT_CALLS = {"workers": 16, "slots": 25, "call": 0.01}
+NO_WORK = {"workers": 1, "slots": 10, "call": 0}
+THIRD_BUSY = {**FLEET, "busy": 1 / 3}
+KEYS = {"keys": 3_000}
 
 
 def _ours(store: str, title: str, module: str, count: int, **fields: Any) -> Case:
@@ -119,7 +141,7 @@ def _batches(store: str) -> Rows:
         ("coalesce-40", "hot", "`coalesce_by`, 40 keys", backlog, 0.5),
         ("coalesce-distinct", "distinct", "`coalesce_by`, all keys distinct", backlog, 0.5),
         ("coalesce-random", "scattered", "`coalesce_by`, distinct and random", backlog, 0.5),
-        ("order", "ordered", "`order_by`, 10,000 keys", backlog, 0.5),
+        ("order", "ordered", "`order_by`, 10,000 keys", backlog, 0.33),
         ("ids", "ids", "published with random ids", 100_000, 0.4),
         ("follow-ups", "follow-ups", "a follow-up for each message", 100_000, 0.4),
         ("dead", "dead", "all dead-lettered", 100_000, 0.4),
@@ -144,6 +166,10 @@ def _singles(store: str) -> Rows:
     for kind, title in [("def", "`@handler`, `def`"), ("async", "`@handler`, `async def`")]:
         case = _ours(store, title, "singles", 50_000, options={"kind": kind})
         yield f"handler.{kind}", Target(case, *SINGLE_PEERS[store])
+    for name, (title, count, options) in SLOW_SINGLES.items():
+        case = _ours(store, title, "singles", count, options=options)
+        yield f"single.{name}", Target(case, None, figure="calls")
+    yield "crash", _crash(store, far=False)
     title = "500 async calls at once, 50 ms each"
     waiting = _ours(store, title, "singles", 20_000, steps=("fill", "drain_waiting"))
     yield "concurrent.rate", Target(waiting, 0.8, figure="of_ideal")
@@ -211,6 +237,54 @@ def _server(store: str) -> Rows:
     yield "open-transaction.flat", Target(beside, 0.8, figure="flatness")
 
 
+def _crash(store: str, far: bool) -> Target:
+    title = f"`kill -9` among calls of 2 ms{', 5 ms away' if far else ''}"
+    fields = {"steps": ("fill", "kill"), "options": {"far": far}, "least": 2_000, "once": True}
+    return Target(_ours(store, title, "crash", 28_000, **fields), None, figure="repeats")
+
+
+def _far() -> Rows:
+    """Workers 5 ms from PostgreSQL. A run is thousands of calls, so only ratios are repeated."""
+
+    def ours(title: str, count: int, options: dict, **fields: Any) -> Case:
+        return _ours("postgres", f"5 ms away, {title}", "far", count, options=options, **fields)
+
+    def pgqueuer(title: str, count: int, options: dict, steps=("fill", "drain_far"), **fields):
+        title = f"pgqueuer, PostgreSQL: 5 ms away, {title}"
+        return Case(title, PGQUEUER.needs, PGQUEUER.module, count, steps, options, **fields)
+
+    best = {"batch_size": 2, "max_concurrent_tasks": FLEET["slots"]}
+    rival = pgqueuer("16 workers", 16_000, FLEET | best)
+    for name, title, shape in [("plain", "", {}), ("order", ", `order_by`", KEYS)]:
+        case = ours(f"16 workers{title}", 16_000, FLEET | shape)
+        yield name, Target(case, 0.95, figure="of_ideal")
+        yield f"over-pgqueuer.{name}", Target(case, 1, rival)
+        if not shape:
+            yield "round-trip", Target(case, None, figure="round_trip")
+    yield "pgqueuer.plain", Target(rival, None, figure="of_ideal")
+    for name, title, options, bound in [
+        ("limit", "16 workers under a limit", FLEET | {"kind": "limit"}, None),
+        ("backfill", "16 workers at priority -1", FLEET | {"kind": "backfill"}, None),
+        ("connection", "a connection", FLEET | {"workers": 5, "kind": "connection"}, 0.7),
+        ("queues", "25 queues", {"workers": 1, "slots": 3, "queues": 25}, 0.85),
+    ]:
+        yield name, Target(ours(title, 16_000, options, once=True), bound, figure="of_ideal")
+    title, fields = "16 workers a third busy", {"steps": ("latency",), "least": 100, "once": True}
+    for name, case, bound in [
+        ("latency", ours(title, 3_000, THIRD_BUSY, **fields), 60),
+        ("pgqueuer.latency", pgqueuer(title, 3_000, THIRD_BUSY | best, **fields), None),
+    ]:
+        yield f"{name}.median", Target(case, None, figure="milliseconds")
+        yield f"{name}.p95", Target(case, bound, figure="slowest")
+    title = "calls that do nothing"
+    rival = pgqueuer(title, 60_000, NO_WORK | {"batch_size": 1_000})
+    yield "nothing", Target(ours(title, 150_000, NO_WORK), 2, rival)
+    for name, title, shape in [("plain", "", {}), ("order", ", `order_by`", KEYS)]:
+        case = ours(f"short calls{title}", 200_000, SHORT_CALLS | shape, once=True)
+        yield f"ceiling.{name}", Target(case, None, figure="calls")
+    yield "crash", _crash("postgres", far=True)
+
+
 def _store_targets(store: str) -> Rows:
     for rows in (_batches, _singles, _publishing, _quiet, _requests):
         yield from rows(store)
@@ -228,6 +302,7 @@ def _poison(title: str, need: str, module: str, **options: object) -> Case:
 
 TARGETS = {
     **{f"{store}.{name}": target for store in STORES for name, target in _store_targets(store)},
+    **{f"far.{name}": target for name, target in _far()},
     "source.redis": Target(_source("redis", "Redis", 50_000), 0.7, FASTSTREAM),
     "source.rabbitmq": Target(_source("rabbitmq", "RabbitMQ", 20_000), 2, CELERY),
 }

@@ -2,36 +2,21 @@
 
 import asyncio
 import mmap
-import multiprocessing
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from random import Random
 
 import thresher
 from benchmarks import engine
+from benchmarks.children import children, forks
 from benchmarks.engine import batch, open_app
 from benchmarks.places import store_megabytes
 from benchmarks.workload import Event, Place, Tally, check, events, peak_megabytes
 
 CALL_SECONDS = 0.05
 STEADY_CHUNK = 100
-
-# Each fork comes before this process has a thread or a connection.
-forks = multiprocessing.get_context("fork")
-
-
-@contextmanager
-def children(*targets: Callable[[], None]) -> Iterator[None]:
-    started = [forks.Process(target=target, daemon=True) for target in targets]
-    for child in started:
-        child.start()
-    yield
-    for child in started:
-        child.join()
-        check(child.exitcode, 0, "a child's exit code")
 
 
 def serve(app: thresher.App, meanwhile: Callable[[], object]) -> None:

@@ -13,14 +13,30 @@ from psycopg.conninfo import conninfo_to_dict
 WAITS = (b"S", b"H", b"Q")  # the protocol's Sync, Flush and simple Query
 
 
+class Upstream:
+    """The server that a URL leads to."""
+
+    def __init__(self, url: str) -> None:
+        with psycopg.connect(url) as connection:
+            self._host, self._port = connection.info.host, connection.info.port
+
+    def connect(self) -> socket.socket:
+        if self._host.startswith("/"):
+            upstream = socket.socket(socket.AF_UNIX)
+            upstream.connect(f"{self._host}/.s.PGSQL.{self._port}")
+        else:
+            upstream = socket.create_connection((self._host, self._port))
+            upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        return upstream
+
+
 class CountingProxy(ThreadingTCPServer):
     """Connect to its `url` in place of the given one, and read `trips`."""
 
     daemon_threads = True
 
     def __init__(self, url: str) -> None:
-        with psycopg.connect(url) as connection:
-            self._host, self._port = connection.info.host, connection.info.port
+        self.upstream = Upstream(url)
         super().__init__(("127.0.0.1", 0), _Relay)
         host, port = self.server_address
         settings = conninfo_to_dict(url, host=host, hostaddr=host, port=port)
@@ -41,22 +57,13 @@ class CountingProxy(ThreadingTCPServer):
         with self._lock:
             self.trips += 1
 
-    def connect_to_postgres(self) -> socket.socket:
-        if self._host.startswith("/"):
-            upstream = socket.socket(socket.AF_UNIX)
-            upstream.connect(f"{self._host}/.s.PGSQL.{self._port}")
-        else:
-            upstream = socket.create_connection((self._host, self._port))
-            upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        return upstream
-
 
 class _Relay(StreamRequestHandler):
     server: CountingProxy
     disable_nagle_algorithm = True
 
     def handle(self) -> None:
-        with self.server.connect_to_postgres() as upstream, suppress(ConnectionError):
+        with self.server.upstream.connect() as upstream, suppress(ConnectionError):
             threading.Thread(target=self._answer, args=(upstream,), daemon=True).start()
             upstream.sendall(self._read_body())  # only the first message has no type
             last = b""

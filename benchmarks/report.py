@@ -54,13 +54,14 @@ def scorecard(chosen: Mapping[str, Target], results: Results) -> str:
     rows = []
     for name, target in chosen.items():
         figure = FIGURES[target.figure]
-        goal = f"{figure.relation} {target.bound:g}"
+        goal = "none" if target.bound is None else f"{figure.relation} {target.bound:g}"
         if problem := results.problem(target):
             rows.append((name, "", "", "", "", goal, problem.partition(":")[0]))
             continue
         values = results.values(target)
         what = results.rival(target).title if target.against else figure.meaning
         met = "yes" if target.met_by(statistics.median(values)) else "NO"
+        met = "" if target.bound is None else met
         rows.append((name, what, *spread(values, figure.show), len(values), goal, met))
     head = ["Row", "Compared with, or measuring", "Median", "Range", "Runs", "Target", "Met"]
     return table(head, "<<>>>><", rows)

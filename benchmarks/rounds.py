@@ -86,4 +86,6 @@ def attempt(bench: Runner, case: Case, count: int, results: Results, label: str)
     else:
         results.runs.setdefault(case, []).append(steps)
         shown = f"{rounded(steps[-1]['rate'])}/s" if "rate" in steps[-1] else "done"
+        if "round_trip" in steps[-1]:
+            shown += f", {steps[-1]['round_trip']:.1f} ms a round trip"
     say(f"{label} {case.title}: {shown} ({time.monotonic() - started:.1f} s)")

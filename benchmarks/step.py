@@ -22,7 +22,7 @@ def main() -> None:
     job = json.load(sys.stdin)
     module = import_module(f"benchmarks.{job['module']}")
     place, step, options = Place(**job["place"]), job["step"], job["options"]
-    if not job["module"].startswith("peers."):
+    if not job["module"].startswith("peers.") or step not in ("fill", "drain", "poison"):
         result = getattr(module, step)(place, job["count"], **options)
     elif step == "fill":
         result = module.fill(place, job["count"])
