@@ -17,7 +17,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 soak: .venv/dev
-	THRESHER_SOAK=1 $(BIN)/pytest -n auto --timeout=0 -m soak
+	THRESHER_SOAK=1 $(BIN)/pytest -n auto --timeout=0 -m "soak or soak_only"
 
 bench: .venv/dev .venv-peers/ready
 	$(BIN)/python -m benchmarks $(ARGS)

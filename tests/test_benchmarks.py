@@ -1,6 +1,10 @@
-"""The benchmark's own cases run and count right. Nothing here is timed, and no peer is needed."""
+"""The benchmark's own cases run and count right. Nothing here is timed, and no peer is needed.
+
+`make soak` runs these. Alone: `pytest -m soak_only tests/test_benchmarks.py`.
+"""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
@@ -10,14 +14,18 @@ import psycopg
 import pytest
 
 from benchmarks import chart, page, plan, report, rounds, runner
+from benchmarks.distance import ROUND_TRIP, far_from
+from benchmarks.fleet import Calls
 from benchmarks.proxy import CountingProxy
 from benchmarks.results import Results
-from benchmarks.workload import Tally, events
+from benchmarks.workload import Place, Tally, events
 from tests.support import postgres
+
+pytestmark = pytest.mark.soak_only
 
 # Thresher's cases share their code between the stores, so PostgreSQL runs only what differs.
 ROWS = re.compile(
-    r"^sqlite|^postgres.(drain.floor|publish-(one|many)|workers.keys|trips.plain|.*flat)"
+    r"^sqlite|^far|^postgres.(drain.floor|single.connection|publish-(one|many)|workers.keys|trips.plain|.*flat)"
 )
 OWN_CASES = {
     case.title: case
@@ -105,6 +113,30 @@ def test_the_proxy_counts_waits_and_not_statements(postgres_database):
             for number in range(20):
                 connection.execute("SELECT %s", [number], prepare=False)
         assert proxy.trips in (3, 4)  # psycopg may also flush, for results that are still to come
+
+
+def test_the_far_proxy_is_never_early_and_loses_nothing(postgres_database):
+    text = "".join(map(str, range(2_000_000)))  # more than the sockets' buffers hold
+    with (
+        far_from(Place("far", postgres=postgres_database)) as far,
+        psycopg.connect(far.postgres, autocommit=True) as connection,
+    ):
+        assert connection.execute("SELECT %s::text", [text]).fetchone() == (text,)
+        started = time.monotonic()
+        connection.execute("SELECT 1")
+        assert time.monotonic() - started >= ROUND_TRIP
+
+
+def test_the_share_of_the_ideal_counts_only_what_falls_in_the_steady_part():
+    spans = [(1, 9), (8, 12), (13, 16), (18, 25)]
+    calls = Calls(5, 0, now=iter([at for span in spans for at in span]).__next__)
+    for event in events(4):
+        with calls.timing(event):
+            pass
+    assert calls.figures(10, 20, slots=2) == {"rate": 0.2, "calls": 0.2, "of_ideal": 7 / 20}
+    calls.verify(left=1)
+    with pytest.raises(AssertionError, match="messages left: 0, expected 1"):
+        calls.verify(left=0)
 
 
 def test_each_ratio_has_its_two_sides_next_to_each_other_once_a_round():
