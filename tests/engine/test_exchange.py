@@ -36,7 +36,7 @@ def test_fenced_a_lost_lease_voids_no_other_in_its_exchange(make_app):
     app.publish_many(jobs(2), tenant=lambda job: str(job.n))
     worker = Stepper(app)
     kept, lost = worker.claim(), worker.claim()
-    leases.release_unknown(app.runtime.database, worker.context.id, [kept.lease.id])
+    leases.release_unknown(app.runtime.database, worker.context.id, lambda: [kept.lease.id])
     Stepper(app).claim()  # takes it over
     worker.end(lost)
     worker.end(kept)

@@ -17,7 +17,7 @@ class Stepper:
         self.context.random = Random(seed)
         self.clock = app.runtime.clock
         self.dispatcher = Dispatcher(self.context, leases_ahead=leases_ahead)
-        self.heartbeat = Heartbeat(self.context, lambda: None)
+        self.heartbeat = Heartbeat(self.context, lambda: self.dispatcher.lease_ids(), lambda: None)
 
     def take(self):
         """A call that has been leased already."""

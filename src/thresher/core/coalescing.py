@@ -12,7 +12,7 @@ from operator import attrgetter
 
 from thresher.core.forming import MAX_BYTES, Builder
 from thresher.core.handlers import MAX_MEMBERS, AnyHandler
-from thresher.core.messages import Hold, Position, Row, position
+from thresher.core.messages import Hold, Row
 from thresher.core.versions import by_version, is_outdated
 
 _key, _size, _expiry = attrgetter("key"), attrgetter("size"), attrgetter("expires_at")
@@ -21,10 +21,8 @@ _ordered, _handled_version = attrgetter("ordered"), attrgetter("handled_version"
 
 
 class Coalescer(Builder):
-    def __init__(
-        self, handler: AnyHandler, size: int, most: int, now: float, until: Position | None = None
-    ) -> None:
-        super().__init__(handler, size, most, now, until)
+    def __init__(self, handler: AnyHandler, size: int, most: int, now: float) -> None:
+        super().__init__(handler, size, most, now)
         self.gathered: set[str] = set()  # keys whose rows have all been looked at
         self.members = 0  # in all of its batches
 
@@ -43,12 +41,9 @@ class Coalescer(Builder):
         chosen: list[Row] = []
         while line and len(chosen) < count and weight >= 0:
             row = line.popleft()
-            if row.key is not None and self._until and position(row) >= self._until:
-                line.clear()
-                self.exhausted = True
-            elif row.key in self.gathered:
+            if row.key in self.gathered:
                 continue
-            elif row.key in self._closed_keys or _must_wait(row):
+            if row.key in self._closed_keys or _must_wait(row):
                 self._wait(row)
             else:
                 chosen.append(row)
@@ -57,18 +52,12 @@ class Coalescer(Builder):
                     (self._closed_keys if row.ordered else self.gathered).add(row.key)
         return chosen
 
-    def can_judge(self, rows: list[Row]) -> bool:
-        """Whether all the older rows of these rows' keys could be seen. If not, it stops."""
-        if any(row.hold & Hold.BEHIND_UNINDEXED for row in filter(_hold, rows)):
-            self.needs_index = self.stopped = True
-        return not self.needs_index
-
     def keep_waiting(self, keys: set[str | None]) -> None:
         self._closed_keys |= keys
 
     def add(self, rows: list[Row], suspect: list[Row]) -> None:
         """Make an item of one key's rows, in queue order, and of the suspect that they replace."""
-        if len(rows) > 1 or rows[0].expires_at or rows[0].handled_version or self._until:
+        if len(rows) > 1 or rows[0].expires_at or rows[0].handled_version:
             rows = self._runnable(rows)
         if not rows:
             return
@@ -104,8 +93,6 @@ class Coalescer(Builder):
 
     def _runnable(self, rows: list[Row]) -> list[Row]:
         """The oldest rows that can be one item."""
-        if until := self._until:
-            rows = [row for row in rows if row.key is None or position(row) < until]
         if any(map(_expiry, rows)):
             self.expired += [row for row in rows if row.has_expired(self._now)]
             rows = [row for row in rows if not row.has_expired(self._now)]

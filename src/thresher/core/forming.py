@@ -7,7 +7,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import Hold, Members, Position, Row, position
+from thresher.core.messages import Hold, Members, Row
 
 MAX_BYTES = 64 * 2**20
 
@@ -32,12 +32,10 @@ class NewBatch(Struct, gc=False):
 class Builder:
     """Fills batches from a scope's rows, until it has closed `most` of them.
 
-    The batches may run at once, so no key is in two. Keyed rows from `until` on are left alone.
+    The batches may run at once, so no key is in two.
     """
 
-    def __init__(
-        self, handler: AnyHandler, size: int, most: int, now: float, until: Position | None = None
-    ) -> None:
+    def __init__(self, handler: AnyHandler, size: int, most: int, now: float) -> None:
         self.closed: list[NewBatch] = []  # no further row can join these
         self.open = NewBatch([], [])
         self.blocked: list[Row] = []  # rows that must wait for their key
@@ -46,7 +44,6 @@ class Builder:
         self.outdated: list[Row] = []  # a higher version of their key has been handled
         self.restless = 0  # rows whose key has not been quiet for `debounce`
         self.ripe_at: float | None = None  # when the first row that was too new may run
-        self.needs_index = False  # it has stopped at a row that is `BEHIND_UNINDEXED`
         self.expires_at = math.inf  # of the first row to expire in any batch
         self.bytes = 0
         self.stopped = False  # it takes no further row
@@ -56,7 +53,6 @@ class Builder:
         self._size = size
         self._most = most
         self._now = now
-        self._until = until
         self._closed_keys: set[str | None] = set()  # their further rows must wait
         self._unheld_keys: set[str | None] = set()
         self._open_bytes = 0
@@ -69,7 +65,7 @@ class Builder:
     @property
     def passed_over(self) -> int:
         listed = len(self.blocked) + len(self.expired) + len(self.promoting) + len(self.outdated)
-        return listed + self.restless + self.needs_index
+        return listed + self.restless
 
     @property
     def orphaned_keys(self) -> set[str | None]:
@@ -80,7 +76,7 @@ class Builder:
 
     def _slice(self, rows: list[Row]) -> bool:
         """The usual case, at a fraction of the cost: each row is an item, and may run."""
-        if self._max_weight or self._until or self.bytes:
+        if self._max_weight or self.bytes:
             return False
         size, rows = self._size, rows[: self._size * self._most]
         if self._handler.key_by and any(map(_hold, rows)):
@@ -105,7 +101,7 @@ class Builder:
 
     def _expire(self, row: Row) -> None:
         self.expired.append(row)
-        if row.hold:  # only this row may have shown that an older one has another priority
+        if row.hold:  # only this row may have shown that an older one stands before the key's next
             self._closed_keys.add(row.key)
 
     def _has_room(self, size: int, weight: float | None) -> bool:
@@ -139,12 +135,6 @@ class BatchBuilder(Builder):
         for row in rows:
             if row.expires_at and row.has_expired(self._now):
                 self._expire(row)
-            elif self._until and row.key is not None and position(row) >= self._until:
-                self.exhausted = True
-                return
-            elif row.hold & Hold.BEHIND_UNINDEXED:
-                self.needs_index = self.stopped = True
-                return
             elif row.hold & Hold.BEHIND_LOWER:
                 self.promoting.append(row)
                 self._closed_keys.add(row.key)

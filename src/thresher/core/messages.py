@@ -18,6 +18,7 @@ Headers = Mapping[str, str]
 Members = list[int]
 # A row's place in its queue: its `sort_time` and `seq`.
 Position = tuple[float, int]
+FRONT: Position = (-1e300, 0)  # before every row
 position = attrgetter("sort_time", "seq")
 
 
@@ -25,20 +26,11 @@ class Hold:
     """What stands before a ready row of a key. `Row.hold` is the sum of those that apply."""
 
     TAKEN = 1  # the key has rows in another batch, or rows that wait to retry
-    BEHIND = 2  # an older row of the key is blocked
+    BEHIND = 2  # the key's previous row is blocked
     SUSPECT = 4  # what has taken the key is a suspect that a newer value may replace
     BEHIND_LOWER = 8  # the key's previous row has a lower priority
-    BEHIND_HIGHER = 16  # it has a higher one, and is ready
+    BEHIND_UNREAD = 16  # it is not among the rows that were read, for any other reason
     NOT_ALONE = 32  # under `coalesce_by`, the key has other rows, older or newer
-    BEHIND_UNINDEXED = 64  # older rows of its scope are not in the index of keys yet
-
-
-class Ordered:
-    """What is stored of a row whose key is an `order_by` key. Such a row joins the index of keys
-    only once a priority, or a change to `coalesce_by`, makes it necessary to look keys up."""
-
-    UNINDEXED = 1
-    INDEXED = 2
 
 
 class PublishOptions(Struct, gc=False):
@@ -68,7 +60,7 @@ class Draft(Struct, gc=False, omit_defaults=True):
     delay: float | None = None
     expires_in: float | None = None
     sent_at: float | None = None  # set by a replay; otherwise the store's clock gives it
-    ordered: int | None = None  # see `Ordered`
+    ordered: int | None = None  # 1 if its key is an `order_by` key
     priority: int = 0
     at: float | None = None  # in place of `delay`
     version: str | None = None

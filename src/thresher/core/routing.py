@@ -14,7 +14,7 @@ from thresher.core.codec import Codec, encode_headers
 from thresher.core.errors import ConfigError, MessageError
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import encode_key, encode_scope
-from thresher.core.messages import Draft, Headers, Ordered, PublishOptions
+from thresher.core.messages import Draft, Headers, PublishOptions
 from thresher.core.times import Duration, seconds, shown, to_timestamp
 from thresher.core.versions import encode_version
 
@@ -131,8 +131,7 @@ def locate(draft: Draft, handler: AnyHandler, message: object, tenant: str | Non
     try:
         if handler.key_by:
             draft.key = encode_key(handler.key_by(message))
-            ordered = Ordered.INDEXED if draft.priority else Ordered.UNINDEXED
-            draft.ordered = ordered if handler.order_by and draft.key is not None else None
+            draft.ordered = 1 if handler.order_by and draft.key is not None else None
             if handler.version_by and draft.key is not None:
                 draft.version = encode_version(handler.version_by(message))
         if handler.group_by:

@@ -1,7 +1,7 @@
 """What the queue needs of a database."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from thresher.clock import Clock
 from thresher.core.errors import StoreError
-from thresher.core.messages import Draft
+from thresher.core.messages import Draft, Position
 from thresher.core.signatures import Need
 
 Record = tuple[Any, ...]
@@ -51,9 +51,9 @@ class Transaction(Protocol):
 
 class ExchangeTransaction(Transaction, Protocol):
     def send_each(
-        self, name: str, queue: str, priority: int, scopes: list[str], limit: int, total: int
+        self, name: str, starts: Mapping[str, Position], total: int, **where: Any
     ) -> Callable[[], dict[str, list[Record]]]:
-        """Read up to `limit` ready rows of each scope, stopping once it has about `total`."""
+        """Run a statement for each scope, from its position on, until it has about `total` rows."""
 
 
 Fetch = Callable[[int], list[Record]]

@@ -74,7 +74,8 @@ class Dispatcher:
     ) -> None:
         self.queues = {handler.name: CallQueue(handler, wake) for handler in context.handlers}
         self.next_at = math.inf  # on the monotonic clock, when the next step is due
-        self.abandoned: set[str] = set()  # leases whose calls ran, and could not be settled
+        self._committing: set[str] = set()
+        self._abandoned: set[str] = set()  # leases whose calls ran, and could not be settled
         self._context = context
         self._database = context.store.database
         self._clock = self._database.clock
@@ -99,8 +100,13 @@ class Dispatcher:
         """All that are leased and not yet settled. It may be called from any thread."""
         return [call for calls in self.queues.values() for call in list(calls.leased)]
 
+    def lease_ids(self) -> set[str]:
+        """It may be called from any thread."""
+        return self._committing | {call.lease.id for call in self.calls()} | self._abandoned
+
     def step(self, leasing: bool = True) -> list[Report]:
         """After a `StoreError` nothing is lost: the next step settles the same calls."""
+        self._committing = set()
         self.next_at, reports, was_limited = math.inf, [], bool(self._crash_limits)
         lanes = [lane for lane in self._lanes if self._collect(lane)]
         scanned = self._scan(lanes) if leasing else []
@@ -123,7 +129,7 @@ class Dispatcher:
             ended, lane.ended = lane.ended + [call for _, call in lane.contended], []
             lane.contended.clear()
             self._forget(lane, ended)
-            self.abandoned.update(call.lease.id for call in ended)
+            self._abandoned.update(call.lease.id for call in ended)
 
     def _collect(self, lane: _Lane) -> bool:
         """Says whether the lane should be served now."""
@@ -223,6 +229,7 @@ class Dispatcher:
             lane.due.settled(settlements, opened.settled)
             self._note_limits_freed(lane, ended)
             claims = self._claim(lane, opened, room)
+            self._committing = {lease.id for claim in claims for lease in claim.leases}
         lane.served_at = self._clock.monotonic()
         reports = self._settled(lane, ended, opened.settled.changes)
         calls = [Call(context, lane.policy, lease, leased_at) for lease in _in_turn(claims)]
@@ -236,6 +243,7 @@ class Dispatcher:
                 observer.outdated(lane.calls.handler, claim.outdated)
         self._held += len(calls)
         lane.calls.add(calls)
+        self._committing = set()
         return reports
 
     def _note_limits_freed(self, lane: _Lane, ended: list[Call]) -> None:

@@ -1,10 +1,12 @@
 """Renews a worker's leases, and frees those of workers that have stopped renewing."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 
 from thresher.core.errors import StoreError
+from thresher.core.policy.throttling import MAX_WAIT
+from thresher.stores.admin import pausing
 from thresher.stores.queue import leases
 from thresher.worker.context import WorkerContext
 
@@ -14,28 +16,40 @@ SLOWEST_BEAT = 2.0
 class Heartbeat:
     """It runs on a thread of its own, so a handler that blocks the event loop keeps its lease."""
 
-    def __init__(self, context: WorkerContext, on_reap: Callable[[], None]) -> None:
+    def __init__(
+        self, context: WorkerContext, held: Callable[[], Container[str]], wake: Callable[[], None]
+    ) -> None:
         self.interval = min(context.lease / 4, SLOWEST_BEAT)
         self._context = context
-        self._on_reap = on_reap
-        self._clock = context.store.database.clock
+        self._held = held  # the ids of the leases that the worker knows it has
+        self._wake = wake
+        self._database = context.store.database
         self._renewed_at: float | None = None
+        self._offset = 0.0  # of the store's clock from the monotonic one
         self._patient_until = 0.0
 
     def beat(self) -> None:
         """What has kept this worker from the store may have kept the others too, so after a gap
-        they get time to renew. A worker that is starting cannot tell, and assumes a gap."""
-        context, database = self._context, self._context.store.database
-        leases.renew(database, context.id, context.queues, context.lease)
-        now = self._clock.monotonic()
-        if self._renewed_at is None or now - self._renewed_at > context.lease / 2:
+        they get time to renew. So they do after a jump of the store's clock. A worker that is
+        starting cannot tell, and assumes a gap."""
+        context, database = self._context, self._database
+        stored_at = leases.renew(database, context.id, context.queues, context.lease)
+        now, last = database.clock.monotonic(), self._renewed_at
+        jump = 0 if last is None else stored_at - now - self._offset
+        self._renewed_at, self._offset = now, stored_at - now
+        if last is None or max(now - last, abs(jump)) > context.lease / 2:
             # With one writer there is no connection to make anew, only a lock to wait for.
-            self._patient_until = now + (
-                2 * self.interval if database.one_writer else context.lease
-            )
-        self._renewed_at = now
-        if now >= self._patient_until and leases.reap(database):
-            self._on_reap()
+            patience = 2 * self.interval if database.one_writer else context.lease
+            self._patient_until = now + patience
+        if went_back := jump < -MAX_WAIT:  # so its backoffs and pauses now end too late
+            for queue in context.queues:
+                pausing.try_now(database, queue, None)
+        reaped = now >= self._patient_until and leases.reap(database)
+        if self.release_unknown() or reaped or went_back:
+            self._wake()
+
+    def release_unknown(self) -> bool:
+        return leases.release_unknown(self._database, self._context.id, self._held)
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(self.interval):

@@ -50,7 +50,7 @@ class Worker:
         self._clock = self._database.clock
         self._wake = threading.Event()
         self._stopping = threading.Event()
-        self._heartbeat = Heartbeat(context, self._wake.set)
+        self._heartbeat = Heartbeat(context, lambda: self._dispatcher.lease_ids(), self._wake.set)
         self._consumers = [
             SourceConsumer(context, intake, self._wake.set, self._stopping)
             for intake in context.intakes
@@ -65,14 +65,14 @@ class Worker:
     def open(self) -> None:
         """Reach the store, so that a wrong set-up fails at once."""
         context = self.context
-        self._heartbeat.beat()
         context.mode = context.mode._replace(started_at=self._store.now())
+        self._dispatcher = Dispatcher(context, self._wake_once)
+        self._heartbeat.beat()
         for queue in context.queues:
             pausing.skip_waits(self._database, queue, context.mode)
         self._log.stranded(self._store.stranded(context.queues))
         if self._scheduler:
             self._scheduler.open()
-        self._dispatcher = Dispatcher(context, self._wake_once)
 
     def stop(self) -> None:
         """Lease no more. `run` returns when the running calls have been settled."""
@@ -201,8 +201,8 @@ class Worker:
 
     def _release_unheard(self) -> None:
         if self._unheard:
-            known = {call.lease.id for call in self.calls()} | self._dispatcher.abandoned
-            leases.release_unknown(self._database, self.context.id, known)
+            self._dispatcher._committing = set()
+            self._heartbeat.release_unknown()
             self._unheard = False
 
     def _is_being_fed(self) -> bool:

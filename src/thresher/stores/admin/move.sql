@@ -18,7 +18,7 @@ HAVING max(CASE WHEN queue = :queue AND state = 'held' THEN place END)
     >= min(CASE WHEN queue = :other THEN place END)
 
 -- name: release_keys
-UPDATE thresher_messages SET state = 'ready' {out_of_turn}, wake_at = NULL
+UPDATE thresher_messages SET state = 'ready', wake_at = NULL
 WHERE queue = :queue AND scope = :scope AND state = 'held' AND key IN TEXTS(:keys)
 
 -- name: count_queue
@@ -26,7 +26,7 @@ SELECT (SELECT count(*) FROM thresher_messages WHERE queue = :queue),
     (SELECT count(*) FROM thresher_dead WHERE queue = :queue)
 
 -- name: move_messages
-UPDATE thresher_messages SET queue = :new {out_of_turn} WHERE queue = :old
+UPDATE thresher_messages SET queue = :new WHERE queue = :old
 
 -- name: move_failures
 UPDATE thresher_failures SET queue = :new WHERE queue = :old

@@ -17,17 +17,10 @@ WHERE number IN SELECTED(
 )
 {queue_order}
 
--- name: has_joined
--- A delayed row has its place in the queue once it is due, even if no worker has woken it yet.
-(state <> 'scheduled' OR wake_at + 0 <= NOW())
-
 -- name: pending_keys
-SELECT k.value, NULL FROM EACH(:keys) AS k WHERE (SELECT 1 FROM thresher_messages
-    WHERE {in_key_index} AND key = k.value AND {has_joined} LIMIT 1) IS NOT NULL
-UNION
-SELECT key, NULL FROM thresher_messages
-WHERE queue = :queue AND scope = :scope AND ordered = 1 AND {has_joined}
+SELECT k.value, NULL FROM EACH(:keys) AS k WHERE (SELECT 1 FROM thresher_messages AS m
+    WHERE {has_key_k} LIMIT 1) IS NOT NULL
 
 -- name: pending_versions
 SELECT DISTINCT m.key, m.version FROM EACH(:keys) AS k CROSS JOIN thresher_messages AS m
-WHERE {in_key_index} AND m.key = k.value AND {has_joined}
+WHERE {has_key_k}

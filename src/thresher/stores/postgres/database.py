@@ -19,7 +19,6 @@ from thresher.core.signatures import Need
 from thresher.stores.postgres import schema
 from thresher.stores.postgres.connection import AsyncConnection, Connection, Silent
 from thresher.stores.postgres.handler_transaction import PostgresHandlerTransaction, finish
-from thresher.stores.postgres.heads import Heads
 from thresher.stores.postgres.pipeline import ExchangeTransaction, Pipeline, idle_cursors
 from thresher.stores.postgres.transaction import (
     PLANNER,
@@ -62,7 +61,6 @@ class Postgres:
         self._refusal = ""  # why the pool's last attempt to connect failed
         self._thread = threading.local()
         self._handler_connections: dict[tuple[Need, Any], list[PostgresHandlerTransaction]] = {}
-        self._heads: dict[str, Heads] = {}
         self._distrust_before = 0.0  # connections that were opened earlier are not used again
         self._direct = False
         self._durable_by_default = False
@@ -105,9 +103,7 @@ class Postgres:
                     pipeline = Pipeline(connection, mode.sync)
                     pipeline.send(f"BEGIN {_ISOLATION}", None)
                     pipeline.send(self._own_settings(LOCK_TIMEOUT), None)
-                    heads = self._heads.setdefault(queue, Heads())
-                    schema = self.address.schema
-                    yield ExchangeTransaction(pipeline, schema, self.clock, queue, heads)
+                    yield ExchangeTransaction(pipeline, self.address.schema, self.clock, queue)
                     pipeline.send("COMMIT", None)
                 pipeline.collect()
             except (psycopg.errors.DeadlockDetected, psycopg.errors.LockNotAvailable) as error:

@@ -1,6 +1,6 @@
 """The transaction of an exchange, whose statements share round trips."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import psycopg
 
 from thresher.clock import Clock
-from thresher.stores.postgres.heads import MOST_SCOPES, Heads, Snapshot
+from thresher.core.messages import Position
 from thresher.stores.postgres.transaction import PostgresTransaction
 from thresher.stores.protocol import Pending, Record
 
@@ -57,12 +57,9 @@ class Pipeline:
 class ExchangeTransaction(PostgresTransaction):
     """It begins by asking for the queue's lock, and does not wait for it."""
 
-    def __init__(
-        self, pipeline: Pipeline, schema: str, clock: Clock, queue: str, heads: Heads
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, schema: str, clock: Clock, queue: str) -> None:
         super().__init__(lambda text, parameters: pipeline.send(text, parameters)(), schema, clock)
         self._pipeline = pipeline
-        self._heads = heads
         self._opening = pipeline.send(self.opening(queue), None)
         self._now = None
 
@@ -76,33 +73,15 @@ class ExchangeTransaction(PostgresTransaction):
         self._opening, self._now = self._pipeline.send(self.opening(queue), None), None
 
     def send_each(
-        self, name: str, queue: str, priority: int, scopes: list[str], limit: int, total: int
+        self, name: str, starts: Mapping[str, Position], total: int, **where: Any
     ) -> Callable[[], ByScope]:
-        if not scopes:
-            return dict
-        known = self._heads.positions
-        heads = {s: known[priority, s] for s in scopes if (priority, s) in known}
-        where = {"queue": queue, "priority": priority, "heads": heads}
-        read = self._read_each(name, scopes, limit, total, where)
-        seen = self.send("heads", scopes=scopes if len(scopes) <= MOST_SCOPES else [], **where)
-
-        def check() -> ByScope:
-            [(own, snapshot, heads)] = seen()
-            found = {(priority, s): (float(at), seq) for s, (at, seq) in (heads or {}).items()}
-            if self._heads.advance(Snapshot.parse(self.now, own, snapshot), found):
-                return read()
-            return self.send_each(name, queue, priority, scopes, limit, total)()
-
-        return check
-
-    def _read_each(
-        self, name: str, scopes: list[str], limit: int, total: int, where: dict[str, Any]
-    ) -> Callable[[], ByScope]:
-        if len(scopes) == 1:
-            rows = self.send(name, scope=scopes[0], limit=limit, **where)
-            return lambda: {scopes[0]: rows()}
-        most = total + limit
-        found = self.send(f"each_{name}", scopes=scopes, limit=limit, total=most, **where)
+        scopes = list(starts)
+        lines = [{"scope": s, "place": place, "seq": seq} for s, (place, seq) in starts.items()]
+        if len(lines) < 2:
+            rows = [self.send(name, **line, **where) for line in lines]
+            return lambda: {scope: its() for scope, its in zip(scopes, rows, strict=True)}
+        most = total + where["limit"]
+        found = self.send(f"each_{name}", starts=lines, total=most, **where)
 
         def group() -> ByScope:
             records = found()

@@ -1,16 +1,12 @@
 -- name: now
 SELECT NOW()
 
--- name: server_time
--- It gets a transaction id first. heads.py says why.
-SELECT NOW() AS now FROM txid_current()
-
 -- name: clock
 -- The time, and the place in the queue. Keyed messages keep their order if the clock steps back.
 SELECT now, CASE WHEN :keyed THEN CAST(setval('thresher_last_place', greatest(
     (SELECT last_value FROM thresher_last_place), CAST(floor(now * 1e6) AS bigint)
 )) AS double precision) / 1e6 ELSE now END AS place
-FROM ({server_time}) AS server
+FROM (SELECT NOW() AS now) AS server
 
 -- name: next_place
 SELECT place FROM ({clock}) AS clock
@@ -43,7 +39,7 @@ FROM json_to_recordset(CAST(:drafts AS json)) AS d (
 -- The usual single publish. The general statement's set-up would be a tenth of its time.
 INSERT INTO thresher_messages (queue, scope, state, place, sent_at, id, kind, headers, body)
 SELECT :queue, :scope, 'ready', now, now, :id, :kind, :headers, :body
-FROM ({server_time}) AS server
+FROM (SELECT NOW() AS now) AS server
 
 -- name: identity
 -- A restored copy has the same name and system identifier, but it started at another time.
@@ -53,37 +49,16 @@ SELECT current_database(), CAST(date_part('epoch', pg_postmaster_start_time()) *
 SELECT pg_notify(:channel, '')
 
 -- name: each_scope
-SELECT found.*, wanted.value FROM EACH(:scopes) AS wanted, LATERAL (OF_ONE_SCOPE) AS found LIMIT :total
-
--- name: out_of_turn
-, returned = true
-
--- name: past_the_removed
-AND (place, seq) >= (
-    SELECT place, seq FROM (
-        SELECT coalesce(CAST(CAST(:heads AS jsonb) -> CAST(:scope AS text) ->> 0 AS float8), '-inf'),
-            coalesce(CAST(CAST(:heads AS jsonb) -> CAST(:scope AS text) ->> 1 AS bigint), 0)
-        UNION ALL (SELECT place, seq FROM thresher_messages
-            WHERE {in_line} AND returned
-            ORDER BY place, seq LIMIT 1)
-    ) AS starts (place, seq) ORDER BY place, seq LIMIT 1)
-
--- name: head
-SELECT place, seq FROM thresher_messages
-WHERE {in_line} {past_the_removed}
-ORDER BY place, seq LIMIT 1
-
--- name: heads
-SELECT txid_current(), CAST(txid_current_snapshot() AS text), (
-    SELECT json_object_agg(wanted.value, json_build_array(found.place, found.seq))
-    FROM EACH(:scopes) AS wanted, LATERAL (OF_ONE_SCOPE) AS found
-)
+SELECT found.*, wanted.scope
+FROM json_to_recordset(CAST(:starts AS json))
+    AS wanted (scope text, place double precision, seq bigint), LATERAL (OF_ONE_SCOPE) AS found
+LIMIT :total
 
 -- name: unblock
 WITH keys AS MATERIALIZED (
     {blocked_keys}
 )
-UPDATE thresher_messages SET state = 'ready' {out_of_turn}, wake_at = NULL WHERE seq IN SELECTED(
+UPDATE thresher_messages SET state = 'ready', wake_at = NULL WHERE seq IN SELECTED(
     SELECT m.seq FROM keys, LATERAL (
         SELECT seq FROM thresher_messages
         WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = keys.key

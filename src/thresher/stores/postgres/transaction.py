@@ -1,6 +1,7 @@
 """Statements on a PostgreSQL connection, be it Thresher's or the caller's."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -58,14 +59,9 @@ def statements(schema: str) -> dict[str, str]:
             r"\s+": " ",  # psycopg parses a long statement anew each time
         },
     )
-    for name, outer, inner in [
-        ("each_ready_rows", "each_scope", "ready_rows"),
-        ("each_ready_keyed_rows", "each_scope", "ready_keyed_rows"),
-        ("each_ready_coalesced_rows", "each_scope", "ready_coalesced_rows"),
-        ("heads", "heads", "head"),
-    ]:
-        of_one = loaded[inner].replace("%(scope)s", "wanted.value")
-        loaded[name] = loaded[outer].replace("OF_ONE_SCOPE", of_one)
+    for name in ("ready_rows", "ready_keyed_rows", "ready_coalesced_rows"):
+        of_one = re.sub(r"%\((scope|place|seq)\)s", r"wanted.\1", loaded[name])
+        loaded[f"each_{name}"] = loaded["each_scope"].replace("OF_ONE_SCOPE", of_one)
     return loaded
 
 
@@ -105,7 +101,7 @@ class PostgresTransaction:
 
     @contextmanager
     def stream(self, name: str, /, **parameters: Any) -> Iterator[Fetch]:
-        text, parameters = sql.bind(self._statements, name, {**parameters, "heads": {}})
+        text, parameters = sql.bind(self._statements, name, {**parameters, "now": self._now})
         self._streams += 1
         cursor = f"thresher_rows_{self._streams}"  # it ends with the transaction
         self._execute(f"DECLARE {cursor} NO SCROLL CURSOR FOR {text}", parameters)

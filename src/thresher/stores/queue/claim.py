@@ -158,8 +158,8 @@ class Claimer:
             keys.promote_holders(tx, self._line, builder.blocked)
         new = fresh.ripe(builder, scope, self._policy, tx.now, result)
         has_stored = scope.resume_at is not None or scope.suspect_at is not None
-        result.more = not builder.exhausted or has_stored or head.until is not None
-        result.again = not new and bool(builder.passed_over or head.until)
+        result.more = not builder.exhausted or has_stored
+        result.again = not new and bool(builder.passed_over)
         result.is_new = True
         self._lease_new(new, builder)
 
@@ -182,7 +182,7 @@ class Claimer:
         return self._resume_stored(batches.get(tx, picked.id), newest)
 
     def _canary_ready(self, skip: int) -> None:
-        builder = fresh.build_canary(self._tx, self._line, skip, self._head.until)
+        builder = fresh.build_canary(self._tx, self._line, skip)
         fresh.do_chores(self._tx, self._line, builder, self._result)
         self._result.again = not builder.closed
         self._lease_new(builder.closed, builder)

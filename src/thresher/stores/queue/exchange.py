@@ -14,7 +14,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import Position
+from thresher.core.messages import FRONT
 from thresher.core.policy.state import Health, Policy, Scope
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Database, ExchangeTransaction, Transaction
@@ -33,7 +33,7 @@ class LeaseLost(Exception):
 class _Queue(NamedTuple):
     health: Health
     unmarked: int
-    first_overdue: Position | None  # of the delayed rows that are due, but not yet ready
+    wake_at: float | None
     prioritized: bool
 
 
@@ -87,8 +87,7 @@ class Exchange:
         self._store_follow_ups = publish.begin_insert(tx, self.settled.follow_ups, nowait=True)
         self._claimer = Claimer(tx, policy, who, self.settled.queue, self._meter)
         self._unmarked = self._found.unmarked - self.settled.unmarked_left
-        self._must_wake = self._found.first_overdue is not None
-        self._until: Position | None = None
+        self._must_wake = self._found.wake_at is not None and self._found.wake_at <= tx.now
 
     def claim(
         self, level: scan.Level, scopes: Mapping[str, bool], room: Room, each: int = 1
@@ -105,7 +104,9 @@ class Exchange:
         read_new = scan.named(tx, self._policy, level, self._state, new, with_rows=False)
         read_others = scan.named(tx, self._policy, level, self._state, others)
         read_limits = self._meter.read(scopes) if self._meter else list
-        ready = rows.ready(tx, handler, level.priority, new, limit, MAX_ROWS)()
+        ready = rows.ready(
+            tx, handler, level.priority, dict.fromkeys(new, FRONT), limit, MAX_ROWS
+        )()
         found = {scope.name: scope for scope in read_new() + read_others()}
         read_limits()
         claims = []
@@ -113,7 +114,7 @@ class Exchange:
             if room.is_used_up or (scopes[name] and name not in ready):
                 break
             its_room = Room(-(-room.slots // left), room.ahead, room.running, room.busy)
-            head = Head(ready.get(name), limit, self._until)
+            head = Head(ready.get(name), limit)
             claims.append(claimer.claim(found[name], head, each, its_room))
             room.take(claims[-1])
             if claims[-1].stops_others:
@@ -153,17 +154,13 @@ class Exchange:
         if self._must_wake:
             self._must_wake = False
             keys.wake(tx, handler)
-            if handler.key_by:  # no row may overtake one of its key that has yet to be woken
-                self._until = _read_queue(tx, handler.name)().first_overdue
 
 
 def _read_queue(tx: Transaction, queue: str) -> Callable[[], _Queue]:
     found = tx.send("queue_facts", queue=queue)
 
     def parse() -> _Queue:
-        [(health, unmarked, wake_at, sort_time, seq, prioritized)] = found()
-        overdue = tx.now >= (wake_at or tx.now + 1)
-        first_overdue = (sort_time, seq) if overdue else None
-        return _Queue(healths.decode(health), int(unmarked), first_overdue, bool(prioritized))
+        [(health, unmarked, wake_at, prioritized)] = found()
+        return _Queue(healths.decode(health), int(unmarked), wake_at, bool(prioritized))
 
     return parse

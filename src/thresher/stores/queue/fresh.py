@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from thresher.core.coalescing import Coalescer
 from thresher.core.forming import BatchBuilder, Builder, NewBatch
-from thresher.core.messages import Hold, Position, Row, position
+from thresher.core.messages import FRONT, Hold, Row, position
 from thresher.core.ordering import without
 from thresher.core.policy import pacing
 from thresher.core.policy.state import Batch, Policy, Scope
@@ -26,40 +26,41 @@ class Head(NamedTuple):
 
     rows: list[Row] | None  # None if they have not been read yet
     limit: int  # how many were, or are to be, asked for
-    until: Position | None  # keyed rows from here on may not run yet
 
 
 def build(
     tx: ExchangeTransaction, policy: Policy, line: Line, head: Head, size: int, most: int
 ) -> Builder:
     """Up to `most` batches from the head of the line."""
-    handler, (ready, limit, until) = line.handler, head
+    handler, (ready, limit) = line.handler, head
     if ready is None:
-        ready = rows.ready(tx, handler, line.priority, [line.scope], limit, limit)()[line.scope]
+        ready = rows.ready(tx, handler, line.priority, {line.scope: FRONT}, limit, limit)()[
+            line.scope
+        ]
     if handler.coalesce_by:
-        coalescer = Coalescer(handler, size, most, tx.now, until)
+        coalescer = Coalescer(handler, size, most, tx.now)
         debounce = bool(handler.debounce) and not policy.mode.draining
         gather.coalesce(tx, coalescer, line, ready, limit, debounce)
         return coalescer
-    builder = BatchBuilder(handler, size, most, tx.now, until)
+    builder = BatchBuilder(handler, size, most, tx.now)
     builder.add(ready)
     builder.exhausted |= len(ready) < limit and not builder.stopped
     if not (builder.closed or builder.exhausted or builder.stopped):
-        builder = BatchBuilder(handler, size, 1, tx.now, until)
+        builder = BatchBuilder(handler, size, 1, tx.now)
         gather.stream(tx, builder, line, size)
     return builder
 
 
-def build_canary(tx: Transaction, line: Line, skip: int, until: Position | None) -> Builder:
+def build_canary(tx: Transaction, line: Line, skip: int) -> Builder:
     """A batch of one item: one of the newest rows, or what must run first of its key."""
     handler, head = line.handler, [rows.from_newest(tx, line, skip)]
     if handler.key_by and (key := head[0].key) is not None:
         head = rows.ready_of_key(tx, line, key, gather.PAGE)
     if handler.coalesce_by:
-        coalescer = Coalescer(handler, 1, 1, tx.now, until)
+        coalescer = Coalescer(handler, 1, 1, tx.now)
         gather.coalesce(tx, coalescer, line, head, len(head) + 1, debounce=False)
         return coalescer
-    builder = BatchBuilder(handler, 1, 1, tx.now, until)
+    builder = BatchBuilder(handler, 1, 1, tx.now)
     builder.add(head)
     builder.exhausted = not builder.stopped
     return builder
@@ -95,8 +96,6 @@ def do_chores(tx: Transaction, line: Line, builder: Builder, claim: Claim) -> No
         states.block(tx, [row.seq for row in builder.blocked])
     keys.unblock(tx, line.handler, line.scope, builder.orphaned_keys)
     discard(tx, line, builder.expired, claim)
-    if builder.needs_index:
-        keys.index(tx, line)
     if builder.promoting:
         keys.promote(tx, line, builder.promoting)
     if outdated := builder.outdated:

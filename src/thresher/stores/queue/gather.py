@@ -43,7 +43,7 @@ def coalesce(
     tx: Transaction, builder: Coalescer, line: Line, head: list[Row], asked_for: int, debounce: bool
 ) -> None:
     """Fill the builder. `head` came of asking for so many of the line's first rows."""
-    while builder.can_judge(head):
+    while True:
         waiting = deque(_quiet(tx, builder, line, head) if debounce else head)
         suspects = keys.replaceable_suspects(tx, line.handler, line.scope, head)
         builder.keep_waiting(too_large_to_replace(suspects))
@@ -68,8 +68,6 @@ def _add(
     others = len(chosen) - len(wanted) + sum([len(suspects.get(key, ())) for key in wanted])
     limit = max(1, MAX_MEMBERS - builder.members - others)
     found = _rows_of_keys(tx, line, wanted, limit + 1)
-    if not builder.can_judge(found):
-        return
     cut_key = found.pop().key if len(found) > limit else None
     by_key = {key: list(its) for key, its in groupby(found, attrgetter("key"))}
     for row in chosen:

@@ -1,8 +1,11 @@
 """What `order_by` and `coalesce_by` ask of the store. `core/ordering.py` has their rules.
 
+A row may run once its key is in no other call, and the key's previous row is gone or runs with it.
+The claim's own statement looks that row up, so the order holds wherever a read began.
+
 A row that may not run yet is blocked, which takes it out of the index that claims read. A blocked
-row always has an older row of its key that is ready or held. When rows of a key are settled, the
-next few are unblocked, which keeps that true.
+row always has another row of its key that is not. When rows of a key are settled, the next few are
+unblocked, which keeps that true.
 
 Under `order_by`, a row of a higher priority gives that to the older rows of its key.
 
@@ -45,11 +48,6 @@ def unblock(tx: Transaction, handler: AnyHandler, scope: str, keys: Iterable[str
     if given := {key for key in keys if key is not None}:
         total = MAX_MEMBERS if handler.coalesce_by else handler.size
         states.unblock(tx, handler.name, scope, given, total)
-
-
-def index(tx: Transaction, line: rows.Line) -> None:
-    """Put the scope's oldest unindexed rows in the index of keys."""
-    tx.send("index_keys", queue=line.handler.name, scope=line.scope, limit=states.MAX_CHORES)
 
 
 def promote(tx: Transaction, line: rows.Line, urgent: Sequence[Row]) -> None:

@@ -1,26 +1,16 @@
--- name: in_key_index
--- For finding a key's rows in any state. The migration says why it is spelled so.
-queue = :queue AND scope = :scope AND coalesce(ordered, 0) <> 1
+-- To find a key's rows in any state, a statement says `length(key) > 0`. The migration says why.
 
--- name: unindexed_rows
-FROM thresher_messages WHERE queue = :queue AND scope = :scope AND ordered = 1 ORDER BY place
+-- name: has_joined
+-- A delayed row has its place in the queue once it is due, even if no worker has woken it yet.
+(state <> 'scheduled' OR wake_at + 0 <= NOW())
 
--- name: behind_unindexed
--- `Hold.BEHIND_UNINDEXED`, for the row `m`.
-CASE WHEN m.key IS NOT NULL AND m.place >= (SELECT place {unindexed_rows} LIMIT 1) THEN 64 ELSE 0 END
-
--- name: index_keys
-UPDATE thresher_messages SET ordered = 2 WHERE seq IN SELECTED(
-    SELECT seq {unindexed_rows} LIMIT :limit
-)
-
--- name: first_blocked_key
-SELECT key FROM thresher_messages
-WHERE queue = :queue AND scope = :scope AND state = 'blocked' ORDER BY key LIMIT 1
+-- name: has_key_k
+queue = :queue AND scope = :scope AND length(m.key) > 0 AND m.key = k.value AND {has_joined}
 
 -- name: hold_column
--- `Row.hold`, for the row `m`. The numbers are those of `Hold`. A subquery that does not name `m`
--- runs once, so in a scope where no key waits, a row costs no look-up.
+-- `Row.hold`, for the row `m`. The numbers are those of `Hold`. The first part says whether its key is
+-- taken. A subquery that does not name `m` runs once, so that seldom costs a row a look-up. The second
+-- part looks at the key's previous row, wherever that is, and so decides the order.
 CASE
     WHEN key IS NULL THEN 0
     WHEN key IN SET_OF(
@@ -38,38 +28,25 @@ CASE
         WHERE queue = :queue AND scope = :scope AND state = 'suspect' AND key = m.key
         LIMIT 1) IS NULL THEN 1
     ELSE 5
-END + CASE
-    WHEN key IS NULL OR ({first_blocked_key}) IS NULL THEN 0
-    WHEN (SELECT (b.place, b.seq) < (m.place, m.seq) FROM thresher_messages AS b
-        WHERE queue = :queue AND scope = :scope AND state = 'blocked' AND key = m.key
-        ORDER BY place, seq LIMIT 1) THEN 2
-    ELSE 0
-END + CASE
-    WHEN key IS NULL OR coalesce(({next_higher_priority}), ({next_lower_priority})) IS NULL THEN 0
-    ELSE coalesce((
-        SELECT CASE WHEN p.priority < m.priority THEN 8
-            WHEN p.priority > m.priority AND p.state = 'ready' THEN 16 END
-        FROM thresher_messages AS p
-        WHERE {in_key_index} AND key = m.key
-            AND (p.place, p.seq) < (m.place, m.seq) AND state IN ('ready', 'blocked')
-        ORDER BY place DESC, seq DESC LIMIT 1
-    ), 0)
-END
-
--- name: next_higher_priority
-SELECT priority FROM thresher_messages
-WHERE queue = :queue AND priority > :priority AND state = 'ready' ORDER BY priority LIMIT 1
-
--- name: next_lower_priority
-SELECT priority FROM thresher_messages
-WHERE queue = :queue AND priority < :priority AND state = 'ready' ORDER BY priority DESC LIMIT 1
+END + coalesce((
+    SELECT CASE WHEN state = 'blocked' THEN 2 ELSE 0 END + CASE
+        WHEN priority < :priority AND state <> 'held' THEN 8
+        WHEN state = 'ready' AND priority = :priority AND (place, seq) >= {start} THEN 0
+        WHEN state <> 'blocked' THEN 16
+        ELSE 0
+    END
+    FROM thresher_messages
+    WHERE queue = :queue AND scope = :scope AND length(key) > 0 AND key = m.key
+        AND (place, seq) < (m.place, m.seq) AND {has_joined}
+    ORDER BY place DESC, seq DESC LIMIT 1
+), 0)
 
 -- name: promote
-UPDATE thresher_messages AS m SET priority = r.priority {out_of_turn}
+UPDATE thresher_messages AS m SET priority = r.priority
 FROM RECORDS(
     queue text, scope text, priority integer, key text, place double precision, seq bigint
 ) AS r
-WHERE m.queue = r.queue AND m.scope = r.scope AND m.key = r.key AND coalesce(m.ordered, 0) <> 1
+WHERE m.queue = r.queue AND m.scope = r.scope AND m.key = r.key AND length(m.key) > 0
     AND (m.place, m.seq) < (r.place, r.seq) AND m.priority + 0 < r.priority
 
 -- name: key_trouble

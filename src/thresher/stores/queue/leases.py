@@ -9,7 +9,7 @@ read past them. Most are deleted from there. They are marked as held only once t
 
 import os
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ class _New(Struct, gc=False):
     queue: str
     scope: str
     owner: str
+    began_at: float
     expires_at: float
     ahead: int
     retry: int
@@ -77,7 +78,7 @@ def add(tx: Transaction, groups: Iterable[Sequence[Lease]], owner: str, seconds:
         accounts = last.charge and last.charge.concurrent
         tried = [its for its in batch.suspicions.values() if its.dead_at]
         record = _New(
-            last.id, last.queue, last.scope, owner, tx.now + seconds,
+            last.id, last.queue, last.scope, owner, tx.now, tx.now + seconds,
             int(last.start_by is not None), int(not is_new),
             batch.suspects, min([its.since for its in tried], default=batch.failing_since),
             batch.dead_at or min([its.dead_at for its in tried], default=0),
@@ -130,11 +131,12 @@ def any_ahead(tx: Transaction, queue: str) -> bool:
     return bool(tx.run("leases_ahead", queue=queue))
 
 
-def renew(database: Database, worker: str, queues: list[str], seconds: float) -> None:
-    """Renew all of a worker's leases, with one write."""
+def renew(database: Database, worker: str, queues: list[str], seconds: float) -> float:
+    """Renew all of a worker's leases, with one write. Gives the store's time."""
     host, pid = socket.gethostname(), os.getpid()
     with database.write() as tx:
         tx.send("renew_worker", id=worker, host=host, pid=pid, queues=queues, lease=seconds)
+        return tx.now
 
 
 def reap(database: Database) -> bool:
@@ -145,27 +147,35 @@ def reap(database: Database) -> bool:
         return bool(tx.run("lose_orphans", fate=Fate.CRASHED.value))
 
 
-def release_unknown(database: Database, worker: str, known: Iterable[str]) -> None:
-    """Free the leases that a worker has never heard of, because a commit's reply was lost."""
+def release_unknown(database: Database, worker: str, known: Callable[[], Container[str]]) -> bool:
+    """Free the leases that the store says a worker has, and that it does not know of.
+
+    A commit's reply may have been lost, or a restore or failover may have brought back calls that
+    have ended. `known` is asked second, so it has any lease that was being committed meanwhile.
+    """
+    with database.read_indexed() as tx:
+        owned = [id for (id,) in tx.run("owned_leases", owner=worker)]
+    held = known()
+    if not (unknown := [id for id in owned if id not in held]):
+        return False
     with database.write() as tx:
-        _lose(tx, worker, Fate.NEVER_BEGAN, keep=known)
+        return bool(tx.run("lose_leases", ids=unknown, fate=Fate.NEVER_BEGAN.value))
 
 
 def retire(database: Database, worker: str, hung: Iterable[str] = ()) -> int:
     """Forget a worker, and count the leases that it left. Those in `hung` timed out."""
     with database.write() as tx:
         tx.send("drop_worker", id=worker)
-        return _lose(tx, worker, Fate.CRASHED, keep=hung) + _lose(tx, worker, Fate.HUNG)
+        owned = [id for (id,) in tx.run("owned_leases", owner=worker)]
+        tx.send("lose_leases", ids=list(set(hung).intersection(owned)), fate=Fate.HUNG.value)
+        tx.send("lose_leases", ids=owned, fate=Fate.CRASHED.value)
+        return len(owned)
 
 
 def any_unconfirmed(database: Database, worker: str, queues: list[str], since: float) -> bool:
     """Whether a lease belongs to another worker that has not been heard from since then."""
     with database.read_indexed() as tx:
         return bool(tx.run("unconfirmed_leases", owner=worker, queues=queues, since=since))
-
-
-def _lose(tx: Transaction, worker: str, fate: Fate, keep: Iterable[str] = ()) -> int:
-    return len(tx.run("lose_leases", owner=worker, keep=list(keep), fate=fate.value))
 
 
 def _stored(id: str, scope: str, fate: int | None, unmarked: bool, calls: str) -> Stored:

@@ -6,11 +6,11 @@ WHERE l.queue = :queue
 SELECT coalesce(sum(members), 0) FROM thresher_leases WHERE queue = :queue AND unmarked IS NOT NULL
 
 -- name: add_leases
-INSERT INTO thresher_leases (id, queue, scope, owner, expires_at, ahead, retry, suspects,
+INSERT INTO thresher_leases (id, queue, scope, owner, began_at, expires_at, ahead, retry, suspects,
     failing_since, dead_at, accounts, members, calling, call_count, unmarked, calls)
 SELECT * FROM RECORDS(
-    id text, queue text, scope text, owner text, expires_at double precision, ahead integer,
-    retry integer, suspects integer, failing_since double precision, dead_at double precision,
+    id text, queue text, scope text, owner text, began_at double precision,
+    expires_at double precision, ahead integer, retry integer, suspects integer, failing_since double precision, dead_at double precision,
     accounts text, members integer, calling integer, call_count integer, unmarked text, calls text
 ) AS r
 
@@ -56,19 +56,24 @@ ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, expires_at = excluded
 DELETE FROM thresher_workers WHERE id = :id
 
 -- name: drop_expired_workers
-DELETE FROM thresher_workers WHERE expires_at < NOW()
+-- A heartbeat from the future was written before the clock went back.
+DELETE FROM thresher_workers WHERE expires_at < NOW() OR seen_at - NOW() > expires_at - seen_at
+
+-- name: in_first_term
+(NOW() BETWEEN began_at - (expires_at - began_at) AND expires_at)
 
 -- name: is_orphan
 -- A lease's own expires_at is its first term. After that, its worker's heartbeat stands for it.
-fate IS NULL AND expires_at < NOW() AND owner NOT IN (SELECT id FROM thresher_workers)
+fate IS NULL AND NOT {in_first_term} AND owner NOT IN (SELECT id FROM thresher_workers)
 
 -- name: lose_orphans
 UPDATE thresher_leases SET fate = :fate WHERE {is_orphan} RETURNING id
 
+-- name: owned_leases
+SELECT id FROM thresher_leases WHERE fate IS NULL AND owner = :owner
+
 -- name: lose_leases
-UPDATE thresher_leases SET fate = :fate
-WHERE fate IS NULL AND owner = :owner AND NOT (id IN TEXTS(:keep))
-RETURNING id
+UPDATE thresher_leases SET fate = :fate WHERE fate IS NULL AND id IN TEXTS(:ids) RETURNING id
 
 -- name: unconfirmed_leases
 SELECT 1 FROM thresher_leases

@@ -1,12 +1,12 @@
 """Reading messages' rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import starmap
 from typing import Any, NamedTuple
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import Row, position
+from thresher.core.messages import FRONT, Position, Row, position
 from thresher.stores.protocol import ExchangeTransaction, Transaction
 
 
@@ -27,17 +27,22 @@ class Line(NamedTuple):
     def where(self) -> dict[str, Any]:
         return {"queue": self.handler.name, "priority": self.priority, "scope": self.scope}
 
+    def starting_at(self, start: Position) -> dict[str, Any]:
+        return {**self.where, "place": start[0], "seq": start[1]}
+
 
 def ready(
     tx: ExchangeTransaction,
     handler: AnyHandler,
     priority: int,
-    scopes: list[str],
+    starts: Mapping[str, Position],
     each: int,
     total: int,
 ) -> Callable[[], dict[str, list[Row]]]:
-    """The first rows of each scope that no lease holds. Scopes past about `total` are left out."""
-    found = tx.send_each(_statement(handler), handler.name, priority, scopes, each, total)
+    """Of each scope, the first rows from its position on that no lease holds. Scopes past about
+    `total` rows are left out."""
+    where = {"queue": handler.name, "priority": priority, "limit": each}
+    found = tx.send_each(_statement(handler), starts, total, **where)
     return lambda: {scope: list(starmap(Row, records)) for scope, records in found().items()}
 
 
@@ -45,20 +50,21 @@ def ready_after(
     tx: Transaction, line: Line, last: Row, but_keys: Iterable[str], limit: int
 ) -> list[Row]:
     """As `ready` under `coalesce_by`, from a row on."""
-    after = {"place": last.sort_time, "seq": last.seq, "keys": list(but_keys)}
-    return list(starmap(Row, tx.run("ready_rows_after", limit=limit, **after, **line.where)))
+    where = line.starting_at((last.sort_time, last.seq + 1))
+    found = tx.run("ready_rows_but_keys", keys=list(but_keys), limit=limit, **where)
+    return list(starmap(Row, found))
 
 
 def ready_of_key(tx: Transaction, line: Line, key: str, limit: int) -> list[Row]:
     name = "coalesced_rows_of_key" if line.handler.coalesce_by else "ready_rows_of_key"
-    return list(starmap(Row, tx.run(name, key=key, limit=limit, **line.where)))
+    return list(starmap(Row, tx.run(name, key=key, limit=limit, **line.starting_at(FRONT))))
 
 
 @contextmanager
 def stream_ready(tx: Transaction, line: Line, limit: int) -> Iterator[Callable[[int], list[Row]]]:
     """As `ready`, a page at a time. All the pages come from one snapshot: a second one might show
     a key's new row, and miss an older one that was committed in between."""
-    with tx.stream(_statement(line.handler), limit=limit, **line.where) as fetch:
+    with tx.stream(_statement(line.handler), limit=limit, **line.starting_at(FRONT)) as fetch:
         yield lambda count: list(starmap(Row, fetch(count)))
 
 

@@ -17,33 +17,34 @@ seq NOT IN SET_OF(
 -- name: free_rows
 FROM thresher_messages AS m WHERE {in_line} AND {is_not_leased}
 
+-- name: start
+(CAST(:place AS double precision), CAST(:seq AS bigint))
+
+-- name: from_start
+{free_rows} AND (place, seq) >= {start}
+
 -- name: ready_rows
-SELECT {row_columns} {free_rows} {past_the_removed}
-ORDER BY place, seq LIMIT :limit
+SELECT {row_columns} {from_start} ORDER BY place, seq LIMIT :limit
 
 -- name: ordered_columns
--- Unindexed rows have priority 0, so at that priority they are met in the line anyway.
-{row_columns}, ordered, {hold_column} + CASE WHEN :priority = 0 THEN 0 ELSE {behind_unindexed} END
+{row_columns}, ordered, {hold_column}
 
 -- name: ready_keyed_rows
-SELECT {ordered_columns} {free_rows} {past_the_removed}
-ORDER BY place, seq LIMIT :limit
+SELECT {ordered_columns} {from_start} ORDER BY place, seq LIMIT :limit
 
 -- name: coalesced_columns
 -- Nothing can hold a row that is the only one of its key, so that costs a single look-up.
 {row_columns}, ordered, CASE WHEN (
     SELECT 1 FROM thresher_messages AS o
-    WHERE {in_key_index} AND key = m.key AND o.seq <> m.seq
+    WHERE queue = :queue AND scope = :scope AND length(key) > 0 AND key = m.key AND o.seq <> m.seq
     ORDER BY place DESC, seq DESC LIMIT 1  -- from the start, it would pass the key's deleted rows
-) IS NULL THEN 0 ELSE 32 + {hold_column} END + {behind_unindexed}, {version_columns}
+) IS NULL THEN 0 ELSE 32 + {hold_column} END, {version_columns}
 
 -- name: ready_coalesced_rows
-SELECT {coalesced_columns} {free_rows} {past_the_removed}
-ORDER BY place, seq LIMIT :limit
+SELECT {coalesced_columns} {from_start} ORDER BY place, seq LIMIT :limit
 
--- name: ready_rows_after
-SELECT {coalesced_columns} {free_rows}
-    AND (place, seq) > (CAST(:place AS double precision), CAST(:seq AS bigint))
+-- name: ready_rows_but_keys
+SELECT {coalesced_columns} {from_start}
     AND (key IS NULL OR key NOT IN SET_OF(
         SELECT value FROM EACH(:keys)
 ))

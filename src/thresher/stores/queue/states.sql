@@ -13,11 +13,11 @@ FROM RECORDS(seq bigint, wake_at double precision, now double precision) AS r WH
 UPDATE thresher_messages SET last_call = :last_call WHERE seq IN INTS(:seqs)
 
 -- name: requeue
-UPDATE thresher_messages SET state = 'ready' {out_of_turn}, wake_at = NULL
+UPDATE thresher_messages SET state = 'ready', wake_at = NULL
 WHERE seq IN INTS(:seqs) AND state <> 'ready'
 
 -- name: wake
-UPDATE thresher_messages SET state = 'ready' {out_of_turn}, wake_at = NULL
+UPDATE thresher_messages SET state = 'ready', wake_at = NULL
 WHERE seq IN SELECTED(
     SELECT seq FROM thresher_messages
     WHERE queue = :queue AND wake_at <= NOW() ORDER BY wake_at, seq LIMIT :limit

@@ -36,16 +36,11 @@ SELECT :seq, :queue, :scope, iif(:delay IS NOT NULL OR :at > NOW(), 'scheduled',
     :id, :kind, :key, :weight, :dedupe_key, coalesce(:sent_at, NOW()), NOW() + :expires_in,
     :headers, :body, :ordered, :priority, :version
 
--- name: out_of_turn
--- A deleted row leaves the index at once. So claims read from its start, and need neither of these.
-
--- name: past_the_removed
-
 -- name: unblock
 WITH keys AS MATERIALIZED (
     {blocked_keys}
 )
-UPDATE thresher_messages SET state = 'ready' {out_of_turn}, wake_at = NULL WHERE seq IN (
+UPDATE thresher_messages SET state = 'ready', wake_at = NULL WHERE seq IN (
     SELECT m.seq FROM keys CROSS JOIN thresher_messages AS m
     WHERE m.seq IN (
         SELECT seq FROM thresher_messages

@@ -1,7 +1,7 @@
 """Statements on a SQLite connection, be it Thresher's or the caller's."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import chain, count
@@ -12,7 +12,7 @@ from zlib import crc32
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from thresher.core.messages import Draft
+from thresher.core.messages import Draft, Position
 from thresher.stores import sql
 from thresher.stores.protocol import Fetch, Pending, Record
 
@@ -60,12 +60,12 @@ class SQLiteTransaction:
             self._cursor.executemany(STATEMENTS[name], list(map(astuple, records)))
 
     def send_each(
-        self, name: str, queue: str, priority: int, scopes: list[str], limit: int, total: int
+        self, name: str, starts: Mapping[str, Position], total: int, **where: Any
     ) -> Callable[[], dict[str, list[Record]]]:
         execute, statement, found = self._cursor.execute, STATEMENTS[name], {}
-        shared = {"queue": queue, "priority": priority, "limit": limit, "now": self.now}
-        for scope in scopes:
-            rows = found[scope] = execute(statement, shared | {"scope": scope}).fetchall()
+        for scope, (place, seq) in starts.items():
+            where.update(scope=scope, place=place, seq=seq, now=self.now)
+            rows = found[scope] = execute(statement, where).fetchall()
             if (total := total - len(rows)) <= 0:
                 break
         return lambda: found
