@@ -11,6 +11,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from tests.support import own
 from tests.support.processes import eventually, free_port
 
 # Neither server runs as root.
@@ -72,13 +73,16 @@ class Server:
 
 
 @contextmanager
-def private_postgres():
+def private_postgres(**settings):
+    """A new server. Its standbys have its settings too."""
     port = free_port()
     with _folder() as folder:
         data = folder / "data"
         initdb = [_program("initdb"), data, "--no-sync", "-U", "postgres", "-A", "trust"]
         initdb += ["--encoding=UTF8", "--locale=C"]
         subprocess.run(initdb, check=True, capture_output=True, cwd=folder, **_USER)
+        with (data / "postgresql.conf").open("a") as file:
+            file.writelines(f"{name} = {value}\n" for name, value in settings.items())
         with _postgres(folder, port) as server:
             yield server
 
@@ -93,6 +97,39 @@ def standby_of(primary):
         subprocess.run(copy, check=True, capture_output=True, cwd=folder, **_USER)
         with _postgres(folder, port) as server:
             yield server
+
+
+def fall_behind(standby, primary):
+    """Let the standby receive all that has been committed so far, and then no more."""
+    [(position,)] = own.run(primary.url, "SELECT CAST(pg_current_wal_flush_lsn() AS text)")
+    with psycopg.connect(standby.url, autocommit=True) as connection:
+        arrived = "SELECT pg_last_wal_replay_lsn() >= CAST(%s AS pg_lsn)"
+        eventually(lambda: connection.execute(arrived, [position]).fetchone()[0])
+        connection.execute("ALTER SYSTEM SET primary_conninfo = ''")
+        connection.execute("SELECT pg_reload_conf()")
+        eventually(lambda: not connection.execute("SELECT 1 FROM pg_stat_wal_receiver").fetchall())
+
+
+def promote(standby):
+    assert own.run(standby.url, "SELECT pg_promote()") == [(True,)]
+
+
+def dump(url):
+    """A backup of a database, for `restore`."""
+    return subprocess.check_output([_program("pg_dump"), "--format=custom", "-d", url])
+
+
+def restore(url, backup):
+    """Replace a database's tables, in one transaction, whoever is connected to it."""
+    command = [_program("pg_restore"), "--clean", "--single-transaction", "-d", url]
+
+    def restored():
+        done = subprocess.run(command, input=backup, capture_output=True)
+        # It locks the tables in another order than a worker does.
+        assert done.returncode == 0 or b"deadlock" in done.stderr, done.stderr.decode()
+        return done.returncode == 0
+
+    eventually(restored)
 
 
 def _postgres(folder, port):
