@@ -16,9 +16,12 @@ from thresher.core.policy.state import (
     Lease,
     Mode,
     Policy,
+    Probing,
+    Retrying,
     Run,
     Scope,
     Signal,
+    Suspect,
     Suspicion,
     Throttle,
     Verdict,
@@ -54,7 +57,7 @@ def suspect(age, **fields):
     record = Suspicion(
         since, "KeyError", **{"retry_from": since, "singled_out_at": since, **fields}
     )
-    return batch(1, suspect=True, error="KeyError", failure_seq=1, suspicions={0: record})
+    return batch(1, stage=Suspect(), error="KeyError", failure_seq=1, suspicions={0: record})
 
 
 def fail(lease, error=KeyError, **options):
@@ -92,7 +95,7 @@ def test_when_a_suspect_is_dead(item, scope, error, dies):
 def test_with_no_retry_for_it_takes_two_failures_of_its_own_with_a_pass_between(
     passed, last_pass_seq, dies
 ):
-    item = batch(1, probing=True, failed=1, passed=passed, failure_seq=5)
+    item = batch(1, stage=Probing(failed=1, passed=passed), failure_seq=5)
     verdict = fail(
         lease(item, Health(last_pass_seq=last_pass_seq)),
         TimeoutError,
@@ -106,12 +109,12 @@ def test_a_suspect_waits_half_its_age_and_an_eighth_once_woken(age):
     [aside] = fail(lease(suspect(age)), TimeoutError).batches
     half = max(age / 2, 1)
     assert 0.8 * half <= aside.due_at - NOW <= half
-    assert (aside.soon_at - NOW, aside.pass_at) == (half / 4, None)
+    assert (aside.stage.soon_at - NOW, aside.stage.pass_at) == (half / 4, None)
 
 
 def test_suspects_join_only_as_far_as_their_weight_allows():
     woken = [
-        Batch("root", [[n]], suspect=True, suspicions={n: Suspicion(0, "KeyError", weight=4)})
+        Batch("root", [[n]], stage=Suspect(), suspicions={n: Suspicion(0, "KeyError", weight=4)})
         for n in range(5)
     ]
     heavy = policy(weigh=lambda job: 4, max_weight=12)
@@ -124,14 +127,28 @@ def test_suspects_join_only_as_far_as_their_weight_allows():
     ("fields", "count"),
     [
         ({}, 20),
-        ({"probing": True, "failed": 9}, 4),
-        ({"probing": True, "stride": 3}, 3),
-        ({"probing": True, "failed": 9, "retest": True, "failure_seq": 1}, 4),
-        ({"probing": True, "failed": 9, "retest": True}, 20),
+        ({"stage": Probing(failed=9)}, 4),
+        ({"stage": Probing(stride=3)}, 3),
+        ({"stage": Probing(failed=9, retest=True), "failure_seq": 1}, 4),
+        ({"stage": Probing(failed=9, retest=True)}, 20),
     ],
 )
 def test_how_many_items_a_call_takes(fields, count):
     assert probing.next_call(batch(20, **fields), WELL, policy(), NOW).count == count
+
+
+def test_a_canary_that_leaves_its_keys_other_items_behind_has_a_call_id_of_its_own():
+    failed = batch(3, error="KeyError", stage=Retrying(1, unchanged=True))
+    split = probing.split_canary(failed, dict.fromkeys(range(3), "key"), True, Random(0))
+    assert (split.canary.items, split.rest, split.requeued) == ([[0]], None, [1, 2])
+    canary = probing.next_call(split.canary, WELL, policy(), NOW)
+    assert lease(canary).call_id != lease(failed).call_id
+
+
+def test_a_suspect_of_several_items_is_none_once_a_rule_isolates_them():
+    whole = replace(suspect(10), items=[[1], [0]], count=2)
+    [left] = fail(lease(whole), probe=Probe.none(), rules=[On(KeyError).isolate()]).batches
+    assert left.stage == Probing(failed=2)
 
 
 def test_each_crash_after_the_first_leaves_an_eighth_of_the_calls():
@@ -177,7 +194,7 @@ def test_one_outage_sets_no_wait_and_a_second_sets_a_little_less_than_the_shorte
 
 def test_behind_a_rate_limit_a_batch_stays_whole_past_its_attempts():
     limited = Health(throttle=Throttle(NOW + 1, "KeyError"))
-    tired = batch(9, failures=7, failure_seq=1)
+    tired = batch(9, stage=Retrying(failures=7), failure_seq=1)
     assert not fail(lease(tired, limited)).batches[0].probing
     assert fail(lease(tired, limited), ValueError).batches[0].probing
 

@@ -163,9 +163,8 @@ class LogObserver(Observer):
             return
         if lease.kind is Kind.CANARY and not verdict.dead:
             return
-        first = lease.batch.whole and not (
-            lease.batch.failures or lease.batch.probing or lease.batch.suspicions
-        )
+        stage = lease.batch.retrying
+        first = lease.batch.whole and stage and not (stage.failures or lease.batch.suspicions)
         limit = report.change.scope_before.throttle
         if limit and any(left.error == limit.error != "" for left in verdict.batches):
             first = False  # behind a rate limit it would be every other batch
@@ -380,8 +379,8 @@ def _outlook(report: Report, suspect: Batch) -> str:
     )
     if report.policy.max_attempts:
         latest += f", or once it has failed {counted(report.policy.max_attempts, 'time')}"
-    undecided = suspect.pass_at is not None and all(
-        item.retry_from for item in suspect.suspicions.values()
+    undecided = all(
+        item.retry_from and item.singled_out_at is None for item in suspect.suspicions.values()
     )
     if probe.method is Method.BISECT and undecided:
         soonest = span(probe.retry_for)

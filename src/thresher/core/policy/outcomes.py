@@ -4,16 +4,17 @@ An item that is failed, or retried with no delay, is judged as if it had been a 
 """
 
 from collections.abc import Iterable, Mapping
-from itertools import chain
 from random import Random
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from thresher.core.diagnosis import leaves
-from thresher.core.messages import Members, position
+from thresher.core.messages import Members, Row, position
 from thresher.core.ordering import followers, without
-from thresher.core.policy.state import Batch, Lease, Policy, Signal, Verdict
-from thresher.core.policy.verdicts import FIRST_BACKOFF, Judge
+from thresher.core.policy.retrying import FIRST_BACKOFF
+from thresher.core.policy.state import Batch, Lease, Policy, Retrying, Signal, Suspect, Verdict
+from thresher.core.policy.verdicts import Judge
 from thresher.core.rules import Death, Poison, Said
 
 _WORST_FIRST = (Signal.FAILED, Signal.FAILED_AS_USUAL, Signal.ANSWERED)
@@ -22,27 +23,25 @@ _WORST_FIRST = (Signal.FAILED, Signal.FAILED_AS_USUAL, Signal.ANSWERED)
 def judge_outcome(
     lease: Lease, said: Mapping[int, Said], policy: Policy, now: float, random: Random
 ) -> Verdict:
-    return _Outcome(lease, said, policy, now, random).verdict()
+    rows = {row.seq: row for row in lease.rows}
+    return _Outcome(Judge(lease, policy, now, random), said, rows, random.random()).verdict()
 
 
-class _Outcome:
-    def __init__(
-        self, lease: Lease, said: Mapping[int, Said], policy: Policy, now: float, random: Random
-    ) -> None:
-        self._lease, self._said, self._policy, self._now = lease, said, policy, now
-        self._random = random
-        self._seed = random.random()
-        self._rows = {row.seq: row for row in lease.rows}
+class _Outcome(NamedTuple):
+    call: Judge
+    said: Mapping[int, Said]
+    rows: dict[int, Row]
+    seed: float  # all items get the same jitter, so that they come back as one batch
 
     def verdict(self) -> Verdict:
-        lease, said = self._lease, self._said
+        lease, said = self.call.lease, self.said
         parts = self._judge_items()
         batches = _together([batch for part in parts for batch in part.batches], lease.batch)
         retry = {seq: at for part in parts for seq, at in part.retry.items()}
         waiting = {*retry, *(seq for batch in batches for item in batch.items for seq in item)}
         requeued = followers(lease.batch.items, waiting, lease.keys) if waiting else []
         staying = waiting.union(requeued)
-        handled = [seq for seq in self._rows if seq not in said and seq not in staying]
+        handled = [seq for seq in self.rows if seq not in said and seq not in staying]
         dead = {seq: death for seq, death in said.items() if isinstance(death, Death)}
         dead |= {seq: death for part in parts for seq, death in part.dead.items()}
         signals = {part.signal for part in parts} | {Signal.ANSWERED}
@@ -62,19 +61,19 @@ class _Outcome:
             pause=max(pauses, default=None),
             pause_all=any(part.pause_all for part in parts),
             retry_after=max((part.retry_after for part in parts), default=0),
-            repeats=len(waiting) == len(self._rows),
+            repeats=len(waiting) == len(self.rows),
         )
-        return Judge(lease, self._policy, self._now, self._random).reported(verdict)
+        return self.call.reported(verdict)
 
     def _judge_items(self) -> list[Verdict]:
         """In order. An item behind one of its key that must wait is not judged: it runs again."""
-        lease, keys, parts = self._lease, self._lease.keys, []
-        named = {seq for seq, its in self._said.items() if not isinstance(its, Death)}
-        unnamed = self._rows.keys() - self._said.keys()
+        lease, keys, parts = self.call.lease, self.call.lease.keys, []
+        named = {seq for seq, its in self.said.items() if not isinstance(its, Death)}
+        unnamed = self.rows.keys() - self.said.keys()
         others_passed = bool(unnamed.difference(followers(lease.items, named, keys)))
         held: dict[str, float] = {}  # the delay that each key has been given
-        for item in without(lease.items, self._rows.keys() - named):
-            its, own = self._said[item[-1]], {keys[seq] for seq in item if seq in keys}
+        for item in without(lease.items, self.rows.keys() - named):
+            its, own = self.said[item[-1]], {keys[seq] for seq in item if seq in keys}
             delay = its if isinstance(its, float | int) else 0
             if any(held[key] >= delay for key in own & held.keys()):
                 continue
@@ -89,34 +88,35 @@ class _Outcome:
         return parts
 
     def _delayed(self, item: Members, delay: float) -> Verdict:
-        newest, handler = self._rows[item[-1]], self._policy.handler
-        if self._now >= (newest.failing_since or self._now + 1) + handler.give_up_after:
+        newest, handler = self.rows[item[-1]], self.call.policy.handler
+        if self.call.now >= (newest.failing_since or self.call.now + 1) + handler.give_up_after:
             death = Death("Outcome.retry", "it was still being retried after give_up_after")
             return Verdict(dead=dict.fromkeys(item, death))
         if newest.attempts >= handler.probe.attempts:
             delay = max(delay, FIRST_BACKOFF)  # retry(item, 0) must not spin for days
-        due = dict.fromkeys(item, self._now + delay)
+        due = dict.fromkeys(item, self.call.now + delay)
         return Verdict(retry=due, errors=dict.fromkeys(item, None))
 
     def _alone(self, item: Members, error: BaseException | None, others_passed: bool) -> Verdict:
-        old = self._lease.batch
+        old = self.call.lease.batch
         known = old.suspicions.get(item[-1])
+        stage = Suspect() if known and known.dead_at else Retrying(known.failures if known else 0)
         batch = Batch(
             old.root,
             [item],
             count=1,
             priority=old.priority,
             whole=old.whole and old.items == [item],
-            failures=known.failures if known else 0,
             failure_seq=old.failure_seq,
             failing_since=known.since if known else old.failing_since,
             suspicions={item[-1]: known} if known else {},
-            suspect=bool(known and known.dead_at),
+            stage=stage,
         )
-        rows = sorted(map(self._rows.__getitem__, item), key=position)
-        lease = replace(self._lease, batch=batch, rows=rows)
-        # All get the same jitter, so that they come back as one batch.
-        judge = Judge(lease, self._policy, self._now, Random(self._seed), True, others_passed)
+        rows = sorted(map(self.rows.__getitem__, item), key=position)
+        lease = replace(self.call.lease, batch=batch, rows=rows)
+        judge = Judge(
+            lease, self.call.policy, self.call.now, Random(self.seed), True, others_passed
+        )
         if error is None:
             verdict = judge.retried()
         else:
@@ -132,21 +132,14 @@ def _together(batches: Iterable[Batch], old: Batch) -> list[Batch]:
     merged: list[Batch] = []
     alike: dict[tuple[float, int, bool], list[Batch]] = {}
     for batch in batches:
-        if batch.suspect:
-            merged.append(batch)
+        if stage := batch.retrying:
+            alike.setdefault((batch.due_at, stage.failures, stage.by_rule), []).append(batch)
         else:
-            alike.setdefault((batch.due_at, batch.failures, batch.by_rule), []).append(batch)
+            merged.append(batch)
     for group in alike.values():
-        items = list(chain.from_iterable(batch.items for batch in group))
-        first = group[0]
-        merged.append(
-            replace(
-                first,
-                items=items,
-                whole=old.whole and items == old.items,
-                failed=len(items) if first.failed else 0,
-                failing_since=max(batch.failing_since or 0 for batch in group) or None,
-                suspicions={seq: its for batch in group for seq, its in batch.suspicions.items()},
-            )
-        )
+        items = [item for batch in group for item in batch.items]
+        since = max(batch.failing_since or 0 for batch in group) or None
+        known = {seq: its for batch in group for seq, its in batch.suspicions.items()}
+        batch = replace(group[0], items=items, failing_since=since, suspicions=known)
+        merged.append(replace(batch, whole=old.whole and items == old.items))
     return merged

@@ -1,4 +1,4 @@
-"""Which of a batch's items its next call takes.
+"""A batch that is being probed: which items its next call takes, and what each call shows.
 
 A probe works from the left. Every call takes a prefix of the items that remain, so what is known
 is one number, `failed`: the length of a prefix that holds a bad item, unless the failure was luck.
@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from thresher.core.ordering import first_in_line, followers, without
 from thresher.core.policy.health import batch_size
-from thresher.core.policy.state import Batch, Health, Policy
+from thresher.core.policy.state import Batch, Health, Lease, Policy, Probing
 from thresher.core.policy.throttling import patience
+from thresher.core.rules import Method
 
 
 class Split(NamedTuple):
@@ -24,20 +25,56 @@ class Split(NamedTuple):
 
 def next_call(batch: Batch, health: Health, policy: Policy, now: float) -> Batch:
     """The batch with its `count` set."""
-    count = len(batch.items)
-    if batch.tentative and policy.patient and patience(batch.error, now, health):
-        batch = Batch(
-            batch.root,
-            batch.items,
-            priority=batch.priority,
-            whole=batch.whole,
-            suspicions=batch.suspicions,
-        )
-    if batch.probing and not (batch.retest and health.last_pass_seq >= batch.failure_seq):
-        count = max(1, batch.failed // 2) if batch.failed else min(batch.stride or count, count)
-    if batch.probing and policy.bisects:
-        count = batch_size(health, count)
-    return replace(batch, count=count)
+    count, probe = len(batch.items), batch.probing
+    if not probe:
+        return replace(batch, count=count)
+    if probe.tentative and policy.patient and patience(batch.error, now, health):
+        anew = Batch(batch.root, batch.items, 0, count, batch.priority, batch.whole)
+        return replace(anew, suspicions=batch.suspicions)
+    if not (probe.retest and health.last_pass_seq >= batch.failure_seq):
+        count = max(1, probe.failed // 2) if probe.failed else min(probe.stride or count, count)
+    return replace(batch, count=batch_size(health, count) if policy.bisects else count)
+
+
+def narrow(probe: Probing, lease: Lease, policy: Policy) -> Probing:
+    """The probe after a call of several items has failed."""
+    if policy.handler.probe.method is Method.INDIVIDUALLY:
+        return replace(probe, failed=0, stride=1)
+    if lease.batch.probing and lease.follows_a_pass:
+        probe = replace(probe, retest=False)
+    if 0 < probe.failed < lease.batch.count:
+        return probe  # a retest of all the items has failed, and the smaller part still stands
+    return replace(probe, failed=lease.batch.count, passed=0)
+
+
+def past_call(batch: Batch, cleared: int = 0) -> Batch:
+    """What is left after the call's items. So many of them, `cleared`, add to the gap."""
+    rest = batch.only(batch.items[batch.count :])
+    if (probe := rest.probing) and probe.gap is not None:
+        return replace(rest, stage=replace(probe, gap=probe.gap + cleared))
+    return rest
+
+
+def past_pass(batch: Batch, policy: Policy) -> Batch:
+    """What is left after a call that passed."""
+    rest, count = past_call(batch, batch.count), batch.count
+    if not ((before := batch.probing) and (probe := rest.probing)):
+        return rest
+    if count < before.failed:
+        probe = replace(probe, failed=before.failed - count, passed=before.passed + count)
+        return replace(rest, stage=probe)
+    growth = 1 if policy.handler.probe.method is Method.INDIVIDUALLY else 2
+    return replace(rest, crashes=0, stage=replace(probe, stride=growth * probe.stride))
+
+
+def past_culprit(batch: Batch) -> Batch:
+    """One bad item is the usual case, so all the rest run next. After a second, bad items
+    are common here, and the next call takes about as many as lay between those two."""
+    rest = past_call(batch)
+    if not (probe := rest.probing):
+        return rest
+    stride = probe.stride if probe.gap is None else max(1, probe.gap)
+    return replace(rest, stage=replace(probe, stride=stride, gap=0))
 
 
 def most_calls(batch: Batch, policy: Policy) -> int | None:
@@ -52,15 +89,17 @@ def most_calls(batch: Batch, policy: Policy) -> int | None:
 
 def split_canary(batch: Batch, keys: Mapping[int, str], newest: bool, random: Random) -> Split:
     """Take one item out of a batch that has failed, unless a rule or a pause is timing it."""
-    items = batch.items
-    if not batch.error or batch.by_rule:
+    items, probe = batch.items, batch.probing
+    if not batch.error or (batch.retrying and batch.retrying.by_rule):
         return Split(batch, None, [])
     pick = first_in_line(items, len(items) - 1 if newest else random.randrange(len(items)), keys)
     behind = followers(items[pick + 1 :], items[pick], keys)
-    rest = replace(batch, items=without(items, items[pick] + behind), whole=False)
+    rest = batch.only(without(items, items[pick] + behind))
+    canary = replace(batch.only([items[pick]]) if len(items) > 1 else batch, canary=True)
     if not rest.items:
-        return Split(replace(batch, items=[items[pick]], canary=True), None, behind)
-    if pick < batch.failed:  # the bad item may be leaving
-        rest = replace(rest, failed=0, passed=0, stride=max(1, batch.failed // 2))
-    canary = replace(rest, items=[items[pick]], canary=True, failed=0, passed=0, tentative=False)
+        return Split(replace(canary, stage=probe or canary.stage), None, behind)
+    if probe and pick < probe.failed:  # the bad item may be leaving
+        probe = replace(probe, failed=0, passed=0, stride=max(1, probe.failed // 2))
+    if probe:
+        canary, rest = replace(canary, stage=Probing()), replace(rest, stage=probe)
     return Split(canary, rest, behind)

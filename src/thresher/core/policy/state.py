@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from random import Random
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class Policy(NamedTuple):
 
 
 class Suspicion(Struct, frozen=True, omit_defaults=True):
-    """The record of an item that has failed alone."""
+    """The record of an item that has failed alone. It follows the item from batch to batch."""
 
     since: float
     error: str  # its signature
@@ -70,8 +71,34 @@ class Suspicion(Struct, frozen=True, omit_defaults=True):
     weight: float = 0
 
 
+class Retrying(Struct, frozen=True, omit_defaults=True, tag="retrying"):
+    """The stage in which each call takes all of a batch's items. A new batch starts here."""
+
+    failures: int = 0
+    by_rule: bool = False  # a `.retry()` rule is timing them
+    unchanged: bool = False  # its items are just those that failed, so a pass is a recovery
+
+
+class Probing(Struct, frozen=True, omit_defaults=True, tag="probing"):
+    """The stage in which each call takes some of a batch's items, to find the bad ones."""
+
+    failed: int = 0  # the first `failed` items are what remains of a call that failed
+    passed: int = 0  # the items of that call that have passed since
+    stride: int = 0  # items to try while `failed` is 0; 0 is all of them
+    gap: int | None = None  # items passed since the last one that failed alone
+    retest: bool = False  # once any call passes, all the items get one more try together
+    tentative: bool = False  # it starts over if its error turns out to be a rate limit's
+
+
+class Suspect(Struct, frozen=True, omit_defaults=True, tag="suspect"):
+    """The stage in which what has failed alone is set aside, until it is due or is woken."""
+
+    soon_at: float = 0  # when it is due if another message recovers from its error
+    pass_at: float | None = None  # the same for a pass in its scope, if it has yet to see one
+
+
 class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Items that were leased together, and how far their probe has come."""
+    """Items that were leased together. The package's docstring says how `stage` changes."""
 
     root: str
     items: list[Members]
@@ -81,26 +108,23 @@ class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
     whole: bool = True  # no item has left
     canary: bool = False
     crashes: int = 0  # workers that have died under it
-    # Its failures:
-    failures: int = 0  # before the probe
-    by_rule: bool = False  # a `.retry()` rule is timing those
-    error: str = ""  # the signature of the last, unless a rule explained it
-    failure_seq: int = 0  # the scope's, at the last
+    error: str = ""  # the signature of its last failure, unless a rule explained that
+    failure_seq: int = 0  # the scope's, at that failure
     failing_since: float | None = None  # when `give_up_after` began to run
     suspicions: Mapping[int, Suspicion] = _NONE  # by an item's last member
-    # Its probe:
-    probing: bool = False
-    failed: int = 0  # the first `failed` items are what remains of a call that failed
-    passed: int = 0  # the items of that call that have passed since
-    stride: int = 0  # items to try while `failed` is 0; 0 is all of them
-    gap: int | None = None  # items passed since the last one that failed alone
-    retest: bool = False  # once any call passes, all the items get one more try together
-    tentative: bool = False  # it starts over if its error turns out to be a rate limit's
-    # As a suspect:
-    suspect: bool = False
-    soon_at: float = 0  # when it is due if another message recovers from its error
-    pass_at: float | None = None  # the same for a pass in its scope, if it has yet to see one
-    dead_at: float = 0  # for operators: when it will be dead, if nothing changes
+    stage: Retrying | Probing | Suspect = Retrying()
+
+    @property
+    def retrying(self) -> Retrying | None:
+        return self.stage if isinstance(self.stage, Retrying) else None
+
+    @property
+    def probing(self) -> Probing | None:
+        return self.stage if isinstance(self.stage, Probing) else None
+
+    @property
+    def suspect(self) -> bool:
+        return isinstance(self.stage, Suspect)
 
     @property
     def suspects(self) -> int:
@@ -109,9 +133,21 @@ class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
             return 0 if self.error == RETRIED else len(self.items)
         return sum(its.dead_at > 0 and its.error != RETRIED for its in self.suspicions.values())
 
+    @property
+    def dead_at(self) -> float:
+        """For operators: when a suspect will be dead, if nothing changes. Otherwise 0."""
+        item = self.suspect and self.suspicions.get(self.items[-1][-1])
+        return max(item.dead_at, item.due_at or 0) if item else 0
+
     def only(self, items: list[Members]) -> "Batch":
-        """What is left once the other items have been taken out, with no call to judge them."""
-        return replace(self, items=items, whole=False, failed=0, passed=0)
+        """What is left once the other items are gone. The bad one may have been among them."""
+        stage = self.stage
+        if isinstance(stage, Probing):
+            stage = replace(stage, failed=0, passed=0)
+        elif isinstance(stage, Retrying):
+            stage = replace(stage, unchanged=False)
+        known = {i[-1]: self.suspicions[i[-1]] for i in items if i[-1] in self.suspicions}
+        return replace(self, items=items, whole=False, suspicions=known, stage=stage)
 
 
 class Kind(Enum):
@@ -233,6 +269,17 @@ class Lease(Struct, gc=False):
             return self.batch.root
         members = f"{self.batch.root}{[row.seq for row in self.rows]}"
         return hashlib.blake2b(members.encode(), digest_size=16).hexdigest()
+
+
+class Ending(Struct, frozen=True):
+    """A call that has ended, as it is judged."""
+
+    lease: Lease
+    policy: Policy
+    now: float
+    random: Random
+    by_outcome: bool = False  # it stands for one item that an `Outcome` has named in a larger call
+    others_passed: bool = False  # in that larger call
 
 
 class Signal(Enum):

@@ -2,14 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from random import Random
 
 from msgspec.structs import replace
 
 from thresher.core.forming import MAX_BYTES
 from thresher.core.handlers import MAX_MEMBERS
 from thresher.core.policy.health import DOWN_AFTER, is_down
-from thresher.core.policy.state import RETRIED, Batch, Health, Lease, Policy, Suspicion
+from thresher.core.policy.state import (
+    RETRIED,
+    Batch,
+    Ending,
+    Health,
+    Lease,
+    Policy,
+    Suspect,
+    Suspicion,
+)
 from thresher.core.policy.throttling import MAX_WAIT
 
 SHORTEST_WAIT = 1
@@ -18,20 +26,22 @@ FEW_FAILURES = 16
 LATE = 600
 
 
-def record(lease: Lease, error: str, transient: bool, others_passed: bool, now: float) -> Suspicion:
-    """The item's record after one more failure. With `others_passed`, they did in the same call."""
-    batch = lease.batch
+def record(call: Ending, error: str, transient: bool) -> Suspicion:
+    """The item's record after one more failure."""
+    lease, batch, now = call.lease, call.lease.batch, call.now
     known = batch.suspicions.get(lease.items[-1][-1])
     item = known or Suspicion(batch.failing_since or now, error)
     # The last failure was its own if it ran alone, or if the rest of that call has since passed.
     # One outage cannot explain two such failures with a pass between them.
-    if others_passed or ((known or (batch.failed == 1 and batch.passed)) and lease.follows_a_pass):
+    its_own = known or ((probe := batch.probing) and probe.failed == 1 and probe.passed)
+    if call.others_passed or (its_own and lease.follows_a_pass):
         item = replace(item, singled_out_at=item.singled_out_at or now)
     return replace(
         item,
         error=error,
         failures=item.failures + 1,
         due_at=None,
+        reported=call.by_outcome,
         spared=item.spared or now >= item.dead_at > 0,
         recovered_at=_recovered_at(item, error, lease, now),
         retry_from=None if transient else item.retry_from or now,
@@ -53,8 +63,9 @@ def fails_as_usual(batch: Batch, lease: Lease) -> bool:
     return few and all(item and item.singled_out_at for item in records)
 
 
-def dead_at(item: Suspicion, lease: Lease, policy: Policy, now: float) -> float:
+def dead_at(call: Ending, item: Suspicion) -> float:
     """From when one more failure kills it, if nothing changes."""
+    policy, now = call.policy, call.now
     give_up_at = item.since + policy.handler.give_up_after
     if item.error == RETRIED:
         return give_up_at
@@ -64,7 +75,7 @@ def dead_at(item: Suspicion, lease: Lease, policy: Policy, now: float) -> float:
         return give_up_at
     if not policy.retry_for or item.crashes >= CRASH_TRIES:
         return now
-    if item.retry_from is None or is_down(lease.health, now):
+    if item.retry_from is None or is_down(call.lease.health, now):
         return give_up_at
     # The pass that singled it out may have been a gap in an outage. That gets time to show.
     earliest = item.singled_out_at + min(policy.retry_for, DOWN_AFTER + MAX_WAIT)
@@ -80,26 +91,18 @@ def wait(item: Suspicion, now: float) -> float:
     return max(0, now - item.since) / 2
 
 
-def set_aside(
-    item: Suspicion,
-    lease: Lease,
-    policy: Policy,
-    crashed: bool,
-    not_before: float,
-    now: float,
-    random: Random,
-) -> Batch:
+def set_aside(call: Ending, item: Suspicion, crashed: bool = False, not_before: float = 0) -> Batch:
     """The call's items, as a suspect with a time for its next try. Nothing beats `not_before`."""
-    end, full = dead_at(item, lease, policy, now), max(wait(item, now), SHORTEST_WAIT)
+    lease, policy, now, random = call.lease, call.policy, call.now, call.random
+    end, full = dead_at(call, item), max(wait(item, now), SHORTEST_WAIT)
     due_at = (
         _on_grid(now + full, full / 5) if item.reported else now + full * random.uniform(0.8, 1)
     )
-    pass_at, soon_at = now, now + full / 4
+    pass_at, soon_at, unproven = now, now + full / 4, item.singled_out_at is None
     if crashed:  # each try costs a process. With no sign that others pass, the last waits for one.
         item = replace(item, crashes=item.crashes + 1)
         pass_at = now + policy.retry_for / CRASH_TRIES
-        is_last = item.crashes >= CRASH_TRIES and item.singled_out_at is None
-        soon_at = end if is_last else max(soon_at, pass_at)
+        soon_at = end if unproven and item.crashes >= CRASH_TRIES else max(soon_at, pass_at)
         due_at = max(due_at, soon_at, now + MAX_WAIT)
     # Its last try is on time. If that turns out not to be the last, no other is brought forward.
     due_at = min(due_at, item.since + policy.handler.give_up_after if item.spared else end)
@@ -114,10 +117,7 @@ def set_aside(
         error=item.error,
         failing_since=item.since,
         suspicions={lease.items[-1][-1]: item},
-        suspect=True,
-        soon_at=max(soon_at, not_before),
-        pass_at=max(pass_at, not_before) if item.singled_out_at is None else None,
-        dead_at=max(end, due_at),
+        stage=Suspect(max(soon_at, not_before), max(pass_at, not_before) if unproven else None),
     )
 
 
@@ -136,16 +136,10 @@ def join(due: Sequence[Batch], root: str, health: Health, policy: Policy, now: f
     members, size, weight = 0, 0, 0.0
     for batch in due:
         item = batch.suspicions[batch.items[0][-1]]
-        members, size, weight = (
-            members + len(batch.items[0]),
-            size + item.size,
-            weight + item.weight,
-        )
-        if (
-            members > MAX_MEMBERS
-            or size > MAX_BYTES
-            or weight > (policy.handler.max_weight or weight)
-        ):
+        members += len(batch.items[0])
+        size, weight = size + item.size, weight + item.weight
+        too_heavy = weight > (policy.handler.max_weight or weight)
+        if members > MAX_MEMBERS or size > MAX_BYTES or too_heavy:
             break
         items += batch.items
         follows_a_pass = health.last_pass_seq >= batch.failure_seq

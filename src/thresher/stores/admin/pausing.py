@@ -98,7 +98,8 @@ def _hurry(tx: Transaction, queue: str, chosen: Callable[[str], bool]) -> None:
 def _end_backoffs(tx: Transaction, queue: str, chosen: Callable[[str], bool]) -> None:
     """And Retry-Afters. A rule's delays stand."""
     stored = [one for one in batches.of_queue(tx, queue) if chosen(one.scope)]
-    tx.run("make_batches_due", ids=[s.id for s in stored if s.batch.suspect or not s.batch.by_rule])
+    ids = [one.id for one in stored if not (one.batch.retrying and one.batch.retrying.by_rule)]
+    tx.run("make_batches_due", ids=ids)
 
 
 def _due(health: Health) -> Health:

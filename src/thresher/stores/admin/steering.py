@@ -174,15 +174,12 @@ def _trimmed(batch: Batch, gone: set[int], now: float) -> Batch | None:
         return batch
     if not (items := without(batch.items, gone)):
         return None
-    known = {seq: item for seq, item in batch.suspicions.items() if seq not in gone}
-    # The bad item may have left, so a probe no longer knows which part holds one.
-    rest = replace(batch, items=items, whole=False, failed=0, passed=0, suspicions=known)
     # An item's last member gives its value. With any of those gone, it is not the call that failed.
     if batch.suspect and any(item[-1] in gone for item in batch.items):
         return Batch(
             batch.root, items, now, priority=batch.priority, whole=False, crashes=batch.crashes
         )
-    return rest
+    return batch.only(items)
 
 
 def _end_outages(tx: Transaction, queue: str, scopes: set[str]) -> None:

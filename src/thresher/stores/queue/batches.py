@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from thresher.core.policy.state import Batch
+from thresher.core.policy.state import Batch, Suspect
 from thresher.stores.protocol import Record, Transaction
 from thresher.stores.queue.rows import Line
 
@@ -35,6 +35,8 @@ class New(NamedTuple):
 
 
 class _Record(Struct):
+    """A row. `batch` is all that the policy reads, and the other columns are for queries."""
+
     id: str
     queue: str
     scope: str
@@ -67,15 +69,16 @@ def new_ids() -> Iterator[str]:
 
 
 def add(tx: Transaction, queue: str, new: Iterable[New]) -> None:
-    records = [
-        _Record(
+    records = []
+    for scope, batch, key in new:
+        wakes = batch.stage if isinstance(batch.stage, Suspect) else Suspect()
+        record = _Record(
             new_id(), queue, scope, "suspect" if batch.suspect else "waiting", batch.priority,
             batch.due_at, batch.failure_seq, key, sum(map(len, batch.items)), batch.items[-1][-1],
             batch.suspects if batch.suspect else 0, batch.failing_since, batch.error,
-            batch.soon_at, batch.pass_at, batch.dead_at, _encode(batch).decode(),
-        )
-        for scope, batch, key in new
-    ]  # fmt: skip
+            wakes.soon_at, wakes.pass_at, batch.dead_at, _encode(batch).decode(),
+        )  # fmt: skip
+        records.append(record)
     tx.send_many("add_batches", records)
 
 
