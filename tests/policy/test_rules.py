@@ -151,6 +151,13 @@ def test_a_suspect_of_several_items_is_none_once_a_rule_isolates_them():
     assert left.stage == Probing(failed=2)
 
 
+def test_a_drain_that_gives_up_does_not_wait_half_an_items_age():
+    old = replace(suspect(HOUR), stage=Retrying(1))
+    giving_up = policy()._replace(mode=Mode(draining=True, give_up=True))
+    [again] = Judge(lease(old), giving_up, NOW, Random(0)).raised(KeyError()).batches
+    assert again.due_at < NOW + 1
+
+
 def test_each_crash_after_the_first_leaves_an_eighth_of_the_calls():
     wide = policy(concurrency=200)
     assert [probing.most_calls(batch(1, crashes=n), wide) for n in range(5)] == [

@@ -23,7 +23,7 @@ def again(
 ) -> Verdict | None:
     """The same items again, or as many as are known to pass, unless they have had enough."""
     policy, now, health = call.policy, call.now, call.lease.health
-    if item and not rule:
+    if item and not rule and not policy.mode.give_up:  # that drain would leave it behind
         wait = suspects.wait(item, now)
         if wait > MAX_WAIT and policy.patient and policy.retry_for:
             return None  # as a suspect, it is woken when the trouble ends
