@@ -158,6 +158,11 @@ def test_a_drain_that_gives_up_does_not_wait_half_an_items_age():
     assert again.due_at < NOW + 1
 
 
+def test_individually_takes_one_item_however_far_apart_the_bad_ones_were():
+    rest = probing.past_culprit(replace(batch(20, stage=Probing(gap=4)), count=1))
+    assert probing.next_call(rest, WELL, policy(probe=Probe.individually()), NOW).count == 1
+
+
 def test_each_crash_after_the_first_leaves_an_eighth_of_the_calls():
     wide = policy(concurrency=200)
     assert [probing.most_calls(batch(1, crashes=n), wide) for n in range(5)] == [

@@ -31,6 +31,8 @@ def next_call(batch: Batch, health: Health, policy: Policy, now: float) -> Batch
     if probe.tentative and policy.patient and patience(batch.error, now, health):
         anew = Batch(batch.root, batch.items, 0, count, batch.priority, batch.whole)
         return replace(anew, suspicions=batch.suspicions)
+    if policy.handler.probe.method is Method.INDIVIDUALLY:
+        return replace(batch, count=1)
     if not (probe.retest and health.last_pass_seq >= batch.failure_seq):
         count = max(1, probe.failed // 2) if probe.failed else min(probe.stride or count, count)
     return replace(batch, count=batch_size(health, count) if policy.bisects else count)
@@ -39,7 +41,7 @@ def next_call(batch: Batch, health: Health, policy: Policy, now: float) -> Batch
 def narrow(probe: Probing, lease: Lease, policy: Policy) -> Probing:
     """The probe after a call of several items has failed."""
     if policy.handler.probe.method is Method.INDIVIDUALLY:
-        return replace(probe, failed=0, stride=1)
+        return Probing()
     if lease.batch.probing and lease.follows_a_pass:
         probe = replace(probe, retest=False)
     if 0 < probe.failed < lease.batch.count:
@@ -55,7 +57,7 @@ def past_call(batch: Batch, cleared: int = 0) -> Batch:
     return rest
 
 
-def past_pass(batch: Batch, policy: Policy) -> Batch:
+def past_pass(batch: Batch) -> Batch:
     """What is left after a call that passed."""
     rest, count = past_call(batch, batch.count), batch.count
     if not ((before := batch.probing) and (probe := rest.probing)):
@@ -63,8 +65,7 @@ def past_pass(batch: Batch, policy: Policy) -> Batch:
     if count < before.failed:
         probe = replace(probe, failed=before.failed - count, passed=before.passed + count)
         return replace(rest, stage=probe)
-    growth = 1 if policy.handler.probe.method is Method.INDIVIDUALLY else 2
-    return replace(rest, crashes=0, stage=replace(probe, stride=growth * probe.stride))
+    return replace(rest, crashes=0, stage=replace(probe, stride=2 * probe.stride))
 
 
 def past_culprit(batch: Batch) -> Batch:

@@ -50,7 +50,7 @@ class Judge(Ending, frozen=True):
             verdict = replace(verdict, too_large=probe.passed + len(batch.items))
         elif batch.error and cleared:
             verdict = replace(verdict, recovered=verdict.recovered | {batch.error})
-        return self._go_on(verdict, probing.past_pass(batch, self.policy))
+        return self._go_on(verdict, probing.past_pass(batch))
 
     def reported(self, verdict: Verdict) -> Verdict:
         """The handler returned, and its `Outcome` has led to this for the call's own members."""
