@@ -37,7 +37,7 @@ def latency(place: Place, count: int, workers: int, slots: int, busy: float) -> 
     @contextmanager
     def publisher(place: Place) -> Iterator[Callable]:
         with open_app(place, *handlers) as app:
-            yield app.publish
+            yield app.publish_many
 
     warm_up()
     figures = fleet.trickle(place, _worker(fleet, handlers), publisher, busy)

@@ -4,8 +4,10 @@ import asyncio
 import mmap
 import statistics
 import time
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from random import Random
 
 import psycopg
@@ -103,16 +105,20 @@ class Fleet:
     ) -> Figures:
         """Publish at random moments, often enough to keep this share of the slots busy.
 
-        `publisher` is a context manager of a place, which gives a function that publishes.
+        `publisher` is a context manager of a place, which gives a function that publishes a list.
+        Messages that fall due during one publish share the next, so a slow one keeps the pace.
         """
-        random, published = Random(0), []
+        random, messages, published = Random(0), list(events(self._count)), []
+        pace = busy * self._slots / self._call
+        due = list(accumulate(random.expovariate(pace) for _ in messages))
         with self._running(place, work) as probe, publisher(place) as publish:
-            due = time.monotonic()
-            for event in events(self._count):
-                due += random.expovariate(busy * self._slots / self._call)
-                time.sleep(max(0, due - time.monotonic()))
-                published.append(time.monotonic())
-                publish(event)
+            start = time.monotonic()
+            while (sent := len(published)) < self._count:
+                time.sleep(max(0, start + due[sent] - time.monotonic()))
+                now = time.monotonic()
+                ready = messages[sent : max(sent + 1, bisect(due, now - start))]
+                published += [now] * len(ready)
+                publish(ready)
             trips = [_round_trip(probe) for _ in range(9)]
             while self.calls.finished() < self._count:
                 time.sleep(0.05)

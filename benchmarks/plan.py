@@ -253,7 +253,7 @@ def _far() -> Rows:
         title = f"pgqueuer, PostgreSQL: 5 ms away, {title}"
         return Case(title, PGQUEUER.needs, PGQUEUER.module, count, steps, options, **fields)
 
-    best = {"batch_size": 2, "max_concurrent_tasks": FLEET["slots"]}
+    best = {"batch_size": 3, "max_concurrent_tasks": FLEET["slots"]}
     rival = pgqueuer("16 workers", 16_000, FLEET | best)
     for name, title, shape in [("plain", "", {}), ("order", ", `order_by`", KEYS)]:
         case = ours(f"16 workers{title}", 16_000, FLEET | shape)

@@ -16,14 +16,14 @@ from pgqueuer.qm import QueueManager
 from pgqueuer.queries import Queries
 
 from benchmarks.fleet import CALL_SECONDS, Figures, Fleet
-from benchmarks.workload import SIZE, Place, Tally, decode, encode, events
+from benchmarks.workload import SIZE, Event, Place, Tally, decode, encode, events
 
 
 def fill(place: Place, count: int) -> None:
     with _connect(place) as (loop, queries):
         loop.run(queries.install())
         loop.run(queries.optimize_autovacuum())
-        loop.run(queries.enqueue(["handle"] * count, list(map(encode, events(count))), [0] * count))
+        loop.run(_enqueue(queries, list(events(count))))
 
 
 def work(place: Place, tally: Tally) -> int:
@@ -79,7 +79,12 @@ def _serve(
 @contextmanager
 def _publisher(place: Place) -> Iterator[Callable]:
     with _connect(place) as (loop, queries):
-        yield lambda event: loop.run(queries.enqueue("handle", encode(event)))
+        yield lambda messages: loop.run(_enqueue(queries, messages))
+
+
+async def _enqueue(queries: Queries, messages: list[Event]) -> None:
+    count = len(messages)
+    await queries.enqueue(["handle"] * count, list(map(encode, messages)), [0] * count)
 
 
 def _left(place: Place) -> int:
