@@ -7,10 +7,10 @@ from contextlib import closing
 
 import pytest
 
-from tests.brokers.proxy import Proxy
 from tests.support import own, servers
 from tests.support.messages import Job, Spy, by_key, jobs
 from tests.support.processes import eventually
+from tests.support.slow_link import SlowLink
 from tests.support.working import working
 
 
@@ -77,7 +77,7 @@ def store(request, tmp_path):
         if request.param == "pg_restore":
             yield PgRestore(primary.url)
             return
-        with servers.standby_of(primary) as standby, closing(Proxy(primary.url)) as proxy:
+        with servers.standby_of(primary) as standby, closing(SlowLink(primary.url)) as proxy:
             yield Failover(primary, standby, proxy)
 
 
