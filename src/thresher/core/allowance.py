@@ -30,6 +30,8 @@ MAX_PASSES = 9
 POLL = 0.025
 # A waiter that has not come back this long after it was due is forgotten.
 GRACE = 0.5
+# A transaction's time may be this much older than what it reads, for it may have waited for locks.
+STALEST_TIME = 60
 
 
 class Cost(NamedTuple):
@@ -102,6 +104,11 @@ def slot_of(limit: Limit, ends_at: float) -> float:
 
 def counts_until(limit: Limit, started_at: float, ended_at: float = math.inf) -> float:
     return min(started_at + MARGIN * limit.window, ended_at) + limit.window
+
+
+def is_ahead(limit: Limit, moment: float, now: float) -> bool:
+    """Whether only a clock that has since been set back can have given a use this end."""
+    return moment > counts_until(limit, now) + STALEST_TIME
 
 
 class Account:

@@ -90,10 +90,16 @@ class Meter:
         def load() -> None:
             uses, waiters = defaultdict(list), defaultdict(list)
             running: dict[str, int] = dict(found_running())
-            for name, ends_at, *cost in found_uses():
-                uses[name].append(Use(ends_at, Cost(*cost)))
+            for name, slot, ends_at, *counts in found_uses():
+                cost = Cost(*counts)
+                if allowance.is_ahead(limits[name], ends_at, now):  # it counts from now instead
+                    self._uses[name, slot] = Use(ends_at, Cost().plus(cost, -1))
+                    ends_at = allowance.counts_until(limits[name], now)
+                    self._add(name, limits[name], ends_at, cost)
+                uses[name].append(Use(ends_at, cost))
             for name, *fields in found_waiters():
-                waiters[name].append(Waiter(*fields))
+                if not allowance.is_ahead(limits[name], (waiter := Waiter(*fields)).due_at, now):
+                    waiters[name].append(waiter)
             for name in names:
                 self._accounts[name] = Account(
                     limits[name], name, uses[name], int(running.get(name, 0)), waiters[name]
@@ -138,6 +144,8 @@ class Meter:
         return {allowance.account_name(limit, tenant): limit for limit in self._handler.limits}
 
     def _add(self, name: str, limit: Limit, ends_at: float, cost: Cost, times: int = 1) -> None:
+        if allowance.is_ahead(limit, ends_at, self._tx.now):  # `read` moves the use that it meant
+            return
         if limit.has_rate and (slot := allowance.slot_of(limit, ends_at)) > self._tx.now:
             latest, total = self._uses.get((name, slot), (0, Cost()))
             self._uses[name, slot] = Use(max(latest, ends_at), total.plus(cost, times))

@@ -1,5 +1,5 @@
 -- name: uses
-SELECT account, ends_at, calls, items, weight FROM thresher_limit_uses
+SELECT account, slot, ends_at, calls, items, weight FROM thresher_limit_uses
 WHERE account IN TEXTS(:accounts) AND slot > NOW() AND ends_at > NOW() AND calls > 0
 
 -- name: add_uses

@@ -53,7 +53,20 @@ def next_ticks(database: Database, timers: Sequence[Timer]) -> tuple[float, dict
                 tx.run("begin_schedule", key=timer.key, queues=timer.queues, due_at=due_at)
                 stored[timer] = [due_at]
             now = tx.now
+    for timer, times in stored.items():
+        if _is_ahead(timer, max(times), now):
+            with database.write(f"schedule\n{timer.key}") as tx:
+                if _is_ahead(timer, max(times), tx.now):  # by a time that was read after the rows
+                    due_at = timer.schedule.tick_after(tx.now)
+                    tx.run("rewind_schedule", key=timer.key, due_at=due_at, seen=max(times))
+                    times.append(due_at)
     return now, {timer: min(times) for timer, times in stored.items()}
+
+
+def _is_ahead(timer: Timer, due_at: float, now: float) -> bool:
+    """Whether the clock has gone back by over a tick. A shorter step must not repeat that tick."""
+    coming = timer.schedule.tick_after(now)
+    return due_at > coming and due_at > timer.schedule.tick_after(coming)
 
 
 def publish_tick(database: Database, timer: Timer, tick: float, drafts: Sequence[Draft]) -> None:

@@ -13,5 +13,8 @@ UPDATE thresher_schedules SET due_at = :following
 WHERE key = :key AND queue IN TEXTS(:queues) AND due_at <= :tick
 RETURNING queue
 
+-- name: rewind_schedule
+UPDATE thresher_schedules SET due_at = :due_at WHERE key = :key AND due_at = :seen
+
 -- name: forget_schedules
 DELETE FROM thresher_schedules WHERE due_at < :before AND NOT (key IN TEXTS(:keys))
