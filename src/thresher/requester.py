@@ -17,6 +17,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from heapq import heappop, heappush
 from itertools import repeat
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -38,6 +39,9 @@ from thresher.worker.threads import start_thread
 POLL_SHARE = 0.1
 FASTEST_POLL = 0.001
 SLOWEST_POLL = 0.01
+# A poll's cost grows with its requests. So in a crowd each sits out polls, for that same share of
+# its own wait, until no more than this many are looked up in a second.
+LOOKUPS_PER_SECOND = 10_000
 STORE_RETRY = 0.25
 PART = 256  # replies that are handed out together
 PART_WAIT = 0.015
@@ -172,19 +176,26 @@ class Requester:
             self._publish(plain)
 
     def _collect(self) -> None:
-        waiting: list[_Waiter] = []
-        is_open, answered = True, 0
+        waiting: list[tuple[float, int, _Waiter]] = []  # a heap, by when each is next looked up
+        is_open, answered, oldest = True, 0, 0.0
         while is_open:
             if waiting and answered <= PART // 2:  # or else `_hand_out` has waited already
-                pause = POLL_SHARE * (time.monotonic() - waiting[0].since)
+                pause = POLL_SHARE * (time.monotonic() - oldest)
                 pause = min(max(pause, FASTEST_POLL), SLOWEST_POLL)
                 time.sleep(STORE_RETRY if self._poll_error else pause)
-            new, is_open = _take(self._unanswered, block=not waiting)
+            due, is_open = _take(self._unanswered, block=not waiting)
             now = time.monotonic()  # a waiter whose loop was closed never says that it has gone
-            waiting = [w for w in waiting + new if not w.gone and now < w.since + w.request.timeout]
-            still = self._poll(waiting) if waiting else []
-            answered, waiting = len(waiting) - len(still), still
-        _fail(waiting, "was ended by app.close(). Its message was stored, and is not withdrawn.")
+            while waiting and (waiting[0][0] <= now or not is_open):
+                due.append(heappop(waiting)[2])
+            due = [w for w in due if not w.gone and now < w.since + w.request.timeout]
+            still = self._poll(due) if due else []
+            answered, oldest = len(due) - len(still), min([w.since for w in still], default=0)
+            longest_rest = (len(waiting) + len(still)) / LOOKUPS_PER_SECOND
+            for w in still:
+                age = now - w.since
+                rest = min(POLL_SHARE * age, (w.request.timeout - age) / 2, longest_rest)
+                heappush(waiting, (now + rest, id(w), w))
+        _fail(still, "was ended by app.close(). Its message was stored, and is not withdrawn.")
         self._answered.put(None)
 
     def _poll(self, waiting: list[_Waiter]) -> list[_Waiter]:
