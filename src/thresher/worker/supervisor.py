@@ -4,7 +4,6 @@ import multiprocessing
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -110,7 +109,10 @@ class Supervisor:
             self._relay.write_waiting()
         if self._store:
             if self._draining and self._ready and self._ready.url != "memory://":
-                self._ended.left = self._store.count_pending(self._ready.handlers)
+                try:
+                    self._ended.left = self._store.count_pending(self._ready.handlers)
+                except StoreError as error:  # the drain is done, though its password has expired
+                    log.warning("The messages that are left could not be counted. %s", error)
             self._store.close()
         if self._fatal:
             raise ThresherError(self._fatal)
@@ -182,8 +184,10 @@ class Supervisor:
                 if message.has_log_handlers:
                     self._relay.join(child.pipe)
                 if self._ready is None:
-                    self._ready, self._store = message, open_store(message.url, Clock())
                     self._display.started(message)
+                if self._store:  # a password may be a token that expires, so use the newest
+                    self._store.close()
+                self._ready, self._store = message, open_store(message.url, Clock())
             case Pulse():
                 child.pulse = message
                 if message.hung and not child.replaced:  # it ends once its other calls have
@@ -207,8 +211,10 @@ class Supervisor:
         self._ended += child.pulse.counts
         leases = 0
         if self._store and not (child.pulse.finished and not child.pulse.hung):
-            with suppress(StoreError):  # then the leases run out by themselves
+            try:
                 leases = retire(self._store.database, child.id, child.pulse.hung)
+            except StoreError:  # then the leases run out by themselves
+                leases = len(child.pulse.hung)
         if child.replaced and leases and self._draining:
             self._starts.append(0)  # its replacement may have left already
         if child.replaced or self._stopping or (child.pulse.finished and self._draining):
