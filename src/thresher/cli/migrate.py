@@ -24,6 +24,8 @@ def migrate(target: str | None, show: bool, role: str | None, after: int | None)
 
     An app does this by itself on first use, if its role may create tables. With no argument, the
     store is THRESHER_APP's, or THRESHER_STORE.
+
+    It also mends sequences that a copy has left behind, and shrinks a nearly empty SQLite file.
     """
     target = target or os.environ.get("THRESHER_STORE")
     if not target:
@@ -44,7 +46,14 @@ def migrate(target: str | None, show: bool, role: str | None, after: int | None)
             click.echo(database.grant_script(role))
         return
     with closing(store):
-        store.now()
+        if isinstance(database, SQLite):
+            database.shrink()
+        else:
+            with database.write() as tx:
+                if tx.run("may_mend_sequences") == [(True,)]:
+                    tx.run("mend_sequences")
+                else:
+                    click.echo("Sequences were not checked: that takes their owner.", err=True)
         if role:
             database.grant(role)
     click.echo(f"{database.name} is up to date.")

@@ -17,7 +17,7 @@ from thresher.clock import Clock
 from thresher.core.errors import ConfigError, StoreError
 from thresher.core.signatures import Need
 from thresher.stores import sql
-from thresher.stores.sqlite.file import LOCK_TIMEOUT, File, connect
+from thresher.stores.sqlite.file import LOCK_TIMEOUT, File, checkpoint, connect
 from thresher.stores.sqlite.handler_transaction import Connection, SQLiteHandlerTransaction
 from thresher.stores.sqlite.transaction import SQLiteTransaction
 
@@ -27,6 +27,9 @@ WATCH_INTERVAL = 0.03
 # After a request, the interval starts at the first of these and grows to the second.
 WATCH_AFTER_REQUEST = (0.001, 0.01)
 EXPECT_REQUESTS_FOR = 600.0
+# Shrinking a file copies what is in use, while writers wait. So a worker waits until little is.
+MOST_TO_COPY = 32 * 2**20
+LEAST_TO_FREE = 32 * 2**20
 
 _FIXES = {
     sqlite3.SQLITE_BUSY: "Another connection keeps a transaction open. If it is this program's "
@@ -155,7 +158,19 @@ class SQLite:
         return 2.0
 
     def tidy(self, settled: int) -> None:
-        """SQLite reuses freed pages by itself."""
+        self.shrink(MOST_TO_COPY)
+
+    def shrink(self, most_used: float = math.inf) -> None:
+        """Give back the space of a file that is nearly empty, and all Thresher's own."""
+        bounds = {"most_used": most_used, "least_free": LEAST_TO_FREE}
+        with self.read() as tx:
+            if not tx.run("is_worth_shrinking", **bounds):
+                return
+        with self.write() as tx:
+            if tx.run("is_worth_shrinking", **bounds):  # unless another worker was first
+                self.writer.commit()  # VACUUM takes no transaction. The lock file stays ours.
+                self.writer.execute("VACUUM")
+                checkpoint(self.writer)
 
     def script(self, version: int) -> str:
         return "\n".join(

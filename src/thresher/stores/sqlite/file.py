@@ -51,6 +51,14 @@ def connect(path: Path | None) -> Connection:
     return connection
 
 
+def checkpoint(writer: Connection) -> None:
+    writer.execute("PRAGMA busy_timeout = 20")  # a long reader must not stall the queue
+    try:
+        writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        writer.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT * 1000:.0f}")
+
+
 class File:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -87,7 +95,7 @@ class File:
         writer.execute(f"PRAGMA synchronous = {'FULL' if in_wal else 'EXTRA'}")
         writer.execute("PRAGMA fullfsync = ON")
         writer.execute("PRAGMA secure_delete = FAST")
-        writer.execute("PRAGMA cache_size = -16000")
+        writer.execute("PRAGMA cache_size = -32000")
         writer.execute(f"PRAGMA journal_size_limit = {4 * WAL_BYTES}")
 
     def note_files(self) -> None:
@@ -135,11 +143,7 @@ class File:
 
     def after_commit(self, writer: Connection) -> None:
         if self._shared and self._wal.exists() and self._wal.stat().st_size > WAL_BYTES:
-            writer.execute("PRAGMA busy_timeout = 20")  # a long reader must not stall the queue
-            try:
-                writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            finally:
-                writer.execute(f"PRAGMA busy_timeout = {LOCK_TIMEOUT * 1000:.0f}")
+            checkpoint(writer)
 
     def close(self) -> None:
         os.close(self._lock)

@@ -37,7 +37,9 @@ STATEMENTS = sql.load_statements(
 _FIELDS = Draft.__struct_fields__
 _PARAMETER = re.compile(r":(\w+)")
 ROWS_PER_INSERT = 250
-RANGE_BITS = 40
+# Row ids fall into 2,048 ranges. The last page of each must fit the cache, or a publish to very
+# many scopes would read and write a page for each row.
+RANGE_BITS = 51
 
 
 class SQLiteTransaction:
@@ -110,7 +112,7 @@ class SQLiteTransaction:
         SQLite would reuse the ids of deleted rows. These skip those of keyed dead letters, which
         still say how a letter stands to the later messages of its key.
         """
-        starts = {scope: crc32(scope.encode()) >> 10 << RANGE_BITS for scope in set(scopes)}
+        starts = {scope: crc32(scope.encode()) >> 21 << RANGE_BITS for scope in set(scopes)}
         width = 2**63 - 1 if "" in starts else 2**RANGE_BITS
         found = self.run("last_seqs", starts=list(set(starts.values())), width=width)
         counters = {start: count(last + 1) for start, last in found}
