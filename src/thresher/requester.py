@@ -193,8 +193,8 @@ class Requester:
             longest_rest = (len(waiting) + len(still)) / LOOKUPS_PER_SECOND
             for w in still:
                 age = now - w.since
-                rest = min(POLL_SHARE * age, (w.request.timeout - age) / 2, longest_rest)
-                heappush(waiting, (now + rest, id(w), w))
+                rest = min(POLL_SHARE * age, (w.request.timeout - age) / 2) - SLOWEST_POLL
+                heappush(waiting, (now + min(rest, longest_rest), id(w), w))
         _fail(still, "was ended by app.close(). Its message was stored, and is not withdrawn.")
         self._answered.put(None)
 
