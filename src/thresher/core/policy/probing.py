@@ -49,17 +49,22 @@ def narrow(probe: Probing, lease: Lease, policy: Policy) -> Probing:
     return replace(probe, failed=lease.batch.count, passed=0)
 
 
-def past_call(batch: Batch, cleared: int = 0) -> Batch:
-    """What is left after the call's items. So many of them, `cleared`, add to the gap."""
-    rest = batch.only(batch.items[batch.count :])
+def past_call(batch: Batch) -> Batch:
+    """What is left once the call's items have left."""
+    return batch.only(batch.items[batch.count :])
+
+
+def past_return(batch: Batch) -> Batch:
+    """What is left after a call that returned, whatever its `Outcome` said."""
+    rest = past_call(batch)
     if (probe := rest.probing) and probe.gap is not None:
-        return replace(rest, stage=replace(probe, gap=probe.gap + cleared))
+        return replace(rest, stage=replace(probe, gap=probe.gap + batch.count))
     return rest
 
 
 def past_pass(batch: Batch) -> Batch:
     """What is left after a call that passed."""
-    rest, count = past_call(batch, batch.count), batch.count
+    rest, count = past_return(batch), batch.count
     if not ((before := batch.probing) and (probe := rest.probing)):
         return rest
     if count < before.failed:

@@ -41,7 +41,7 @@ class Judge(Ending, frozen=True):
 
     def returned(self) -> Verdict:
         """The handler returned, and all the members are handled."""
-        batch = self.lease.batch
+        batch = self._batch
         verdict = self._with_recoveries(Verdict(Signal.PASSED, handled=self._members))
         retry, probe = batch.retrying, batch.probing
         # Whether everything that last failed together has now passed.
@@ -54,13 +54,12 @@ class Judge(Ending, frozen=True):
 
     def reported(self, verdict: Verdict) -> Verdict:
         """The handler returned, and its `Outcome` has led to this for the call's own members."""
-        rest = probing.past_call(self.lease.batch, self.lease.batch.count)
-        return self._go_on(self._with_recoveries(verdict), rest)
+        return self._go_on(self._with_recoveries(verdict), probing.past_return(self._batch))
 
     def retried(self) -> Verdict:
         """The call's one item was given to `Outcome.retry`, with no delay. That is no error: no
         rule applies, and it says nothing of its scope."""
-        batch, item = self.lease.batch, suspects.record(self, RETRIED, transient=True)
+        batch, item = self._batch, suspects.record(self, RETRIED, transient=True)
         if reason := self._final(item):
             return self._kill(RETRIED, reason.replace("failing", "being retried"))
         wait = suspects.wait(item, self.now)
@@ -84,11 +83,11 @@ class Judge(Ending, frozen=True):
             pauses += [RetryLater(r.delays[0]) for r in rules if r and r.action is Action.PAUSE]
         if named:
             verdict = replace(self.removed(named), signal=Signal.ANSWERED, counted=True)
-        elif pauses and self._is_overdue(self.lease.batch.failing_since):
+        elif pauses and self._is_overdue(self._batch.failing_since):
             verdict = self._kill(error, "it was still being paused after give_up_after")
         elif pauses:
-            since = self.lease.batch.failing_since or self.now
-            verdict = Verdict(batches=[replace(self.lease.batch, failing_since=since)])
+            since = self._batch.failing_since or self.now
+            verdict = Verdict(batches=[replace(self._batch, failing_since=since)])
         elif rule is None or rule.action is Action.RETRY:
             verdict = self._failed(error, rule, crashed=False)
         else:
@@ -100,7 +99,7 @@ class Judge(Ending, frozen=True):
 
     def lost(self) -> Verdict:
         """The worker is gone. Any call in its process may be the cause, unless there was one."""
-        batch, fate = replace(self.lease.batch, due_at=0), self.lease.fate
+        batch, fate = replace(self._batch, due_at=0), self.lease.fate
         if fate is Fate.NEVER_BEGAN:
             return Verdict(counted=False, batches=[batch])
         if fate is Fate.CRASHED and probing.most_calls(batch, self.policy) != 1:
@@ -115,17 +114,15 @@ class Judge(Ending, frozen=True):
 
     def given_back(self) -> Verdict:
         """It was leased, and never started."""
-        if (
-            self.lease.batch.suspicions or self.lease.kind is not Kind.FRESH
-        ):  # its rows lack its past
-            return Verdict(counted=False, batches=[self.lease.batch])
+        if self._batch.suspicions or self.lease.kind is not Kind.FRESH:  # its rows lack its past
+            return Verdict(counted=False, batches=[self._batch])
         return Verdict(counted=False, requeued=self._members)
 
     def removed(self, dead: Mapping[int, Death]) -> Verdict:
         """These members are known to be bad, and the others run again at once."""
         error = next((d.error for d in dead.values() if isinstance(d.error, BaseException)), None)
         verdict = Verdict(dead=dict(dead), counted=False, error=error)
-        return self._go_on(verdict, self.lease.batch.only(without(self.lease.batch.items, dead)))
+        return self._go_on(verdict, self._batch.only(without(self._batch.items, dead)))
 
     def trimmed(self, keep: list[Members]) -> Verdict:
         """The batch is too heavy, and only these items stay in it."""
@@ -134,6 +131,10 @@ class Judge(Ending, frozen=True):
     def timeout_error(self) -> TimeoutError:
         timeout = self.policy.handler.timeout
         return TimeoutError(f"The call ran longer than its timeout of {timeout:g} s.")
+
+    @property
+    def _batch(self) -> Batch:
+        return self.lease.batch
 
     @property
     def _members(self) -> list[int]:
@@ -148,7 +149,7 @@ class Judge(Ending, frozen=True):
         return None
 
     def _obey(self, rule: Rule, error: BaseException) -> Verdict:
-        batch = self.lease.batch
+        batch = self._batch
         if rule.action is Action.DISCARD:
             return self._go_on(Verdict(discarded=self._members), probing.past_call(batch))
         if rule.action is Action.DEAD_LETTER:
@@ -181,8 +182,8 @@ class Judge(Ending, frozen=True):
         elif item:
             verdict = self._failed_alone(item, error, crashed, not_before=due_at)
         else:
-            unsure = policy.bisects and not crashed
-            first = Probing(retest=unsure, tentative=unsure and not (rule or usual))
+            may_be_luck = policy.bisects and not crashed
+            first = Probing(retest=may_be_luck, tentative=may_be_luck and not (rule or usual))
             probe = probing.narrow(batch.probing or first, lease, policy)
             # A probe keeps its place, so that one ends before the next begins.
             due_at = due_at or (min(lease.batch.due_at, now) if batch.probing else now)
@@ -201,7 +202,7 @@ class Judge(Ending, frozen=True):
 
     def _with_recoveries(self, verdict: Verdict) -> Verdict:
         """Note the errors of the members that had failed alone, and are handled now."""
-        if not (suspicions := self.lease.batch.suspicions):
+        if not (suspicions := self._batch.suspicions):
             return verdict
         errors = frozenset(its.error for its in filter(None, map(suspicions.get, verdict.handled)))
         wakes = errors - {""} if self.lease.kind is Kind.SUSPECT else frozenset()
@@ -213,7 +214,7 @@ class Judge(Ending, frozen=True):
         policy = self.policy
         if policy.patient and self.now < suspects.dead_at(self, item):
             aside = suspects.set_aside(self, item, crashed, not_before)
-            rest = probing.past_culprit(self.lease.batch)
+            rest = probing.past_culprit(self._batch)
             requeued = followers(rest.items, self._members, self.lease.keys)
             return self._go_on(Verdict(requeued=requeued, batches=[aside]), rest)
         lasting = f" for {policy.retry_for:g} s" if policy.retry_for and policy.patient else ""
@@ -228,7 +229,7 @@ class Judge(Ending, frozen=True):
 
     def _kill(self, error: BaseException | str, reason: str) -> Verdict:
         verdict = Verdict(dead=dict.fromkeys(self._members, Death(error, reason)))
-        return self._go_on(verdict, probing.past_culprit(self.lease.batch))
+        return self._go_on(verdict, probing.past_culprit(self._batch))
 
     def _go_on(self, verdict: Verdict, rest: Batch) -> Verdict:
         """Keep what is left of the batch, to run at once. Only a probe goes on where it was."""
