@@ -8,7 +8,7 @@ starts from what it held then. So the step back itself excuses nothing:
 - Within an era every guarantee holds in full, for what the era inherited and what it was given.
 
 The ledger knows when a call ended, but not when it was settled. A call that passed counts as
-settled unless its worker was killed or frozen within a lease's time.
+settled `SETTLING` seconds later, unless its worker was killed or frozen before then.
 """
 
 import math
@@ -19,6 +19,8 @@ from tests.support.ledger.workload import KEYED, LEASE, QUOTA, SIZE, WITH_RECEIP
 
 # From a worker's decision to start a call to the handler's first line, on a busy machine.
 START_UP = 0.5
+# From a call's end to its commit. With eight workers on two busy cores, that can be seconds.
+SETTLING = 2 * LEASE
 
 
 def audit(ledger):
@@ -68,6 +70,7 @@ class _EraAudit:
         self.earlier, self.later = ledger.eras[:number], ledger.eras[number + 1 :]
         self.inherited = self.era.first.states
         self.all_acts = _grouped(((act.kind, act.target), act) for act in ledger.acts)
+        self.freezes = [act for act in ledger.acts if act.kind == "freeze"]
         self.all_calls_of = _grouped((id, call) for call in ledger.calls for id in call.ids)
         self.calls = [c for c in ledger.calls if self.era.began <= c.began < self.era.ended]
         self.calls_of = _grouped((id, call) for call in self.calls for id in call.ids)
@@ -111,11 +114,16 @@ class _EraAudit:
         calls = self.all_calls_of if self.inherited.get(id) == "running" else self.calls_of
         return [call for call in calls[id] if call.passed and call.ended < by]
 
+    def settled_by(self, call):
+        """When its worker must have settled it. A frozen one may hold the lock that this needs."""
+        thaws = [act.ended for act in self.freezes if act.began < call.ended + SETTLING]
+        return max([call.ended, *thaws]) + SETTLING
+
     def is_in_doubt(self, call):
         """Whether its worker may have been unable to settle it."""
         strikes = self.all_acts["kill", call.worker] + self.all_acts["freeze", call.worker]
         return self.may_lack_lease(call) or any(
-            call.began < strike.ended and strike.began < call.ended + LEASE for strike in strikes
+            call.began < strike.ended and strike.began < self.settled_by(call) for strike in strikes
         )
 
     def may_lack_lease(self, call):
@@ -143,7 +151,8 @@ class _EraAudit:
             if any(act.ended < census.began for act in self.acts("discard", id)):
                 yield f"Durable: {id} is {state}, but was discarded"
             for call in self.calls_of[id]:
-                if call.passed and call.ended + LEASE < census.began and not self.is_in_doubt(call):
+                is_due = call.passed and self.settled_by(call) < census.began
+                if is_due and not self.is_in_doubt(call):
                     yield f"Durable: {id} is {state}, long after call {call.id} passed"
             was_dead = self.inherited.get(id) == "dead"
             if state == "dead" and not (was_dead or self.acts("dead_letter", id, census.ended)):
