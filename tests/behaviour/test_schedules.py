@@ -13,14 +13,14 @@ import pytest
 import thresher
 from tests.support.messages import Job, Spy
 from tests.support.processes import THRESHER, eventually
-from tests.support.ticking import scheduler_of
+from tests.support.ticking import ticker_of
 from tests.support.working import working
 from thresher import ConfigError, Cron, Every, StoreError
 from thresher.clock import VirtualClock
 from thresher.stores.queue import publish
 from thresher.stores.queue.schedules import ScheduleStatus, read_schedules
 from thresher.testing import Sandbox
-from thresher.worker import scheduler
+from thresher.worker import ticker
 
 OSLO = ZoneInfo("Europe/Oslo")
 DAY = 86_400
@@ -50,7 +50,7 @@ def seconds(times):
 
 def play(clock, duration, *apps, step=10):
     """Each app has one worker. They look in turn, and the next step begins with another."""
-    workers = [scheduler_of(app) for app in apps]
+    workers = [ticker_of(app) for app in apps]
     for turn in range(duration // step + 1):
         clock.advance(step * bool(turn))
         for worker in workers:
@@ -191,7 +191,7 @@ def test_a_schedule_that_is_removed_stops_and_is_forgotten(deploy, clock):
 def test_a_tick_and_its_message_commit_together(deploy, clock, monkeypatch):
     seen, insert = [], publish.insert
     app = deploy([recorder(seen)], Every(60, tick))
-    worker = scheduler_of(app)
+    worker = ticker_of(app)
     clock.advance(60)
 
     def fail(tx, drafts):
@@ -295,7 +295,7 @@ def test_status_gives_the_next_tick_once_a_worker_has_run(make_app):
 def test_a_function_that_raises_or_hangs_stops_nothing_else(
     open_app, shared_url, caplog, monkeypatch, hook
 ):
-    monkeypatch.setattr(scheduler, "FUNCTION_TIMEOUT", 0.2)
+    monkeypatch.setattr(ticker, "FUNCTION_TIMEOUT", 0.2)
     handled, released = SimpleQueue(), threading.Event()
 
     def raises(at):
@@ -327,7 +327,7 @@ def test_a_function_that_raises_or_hangs_stops_nothing_else(
 def test_a_function_that_always_hangs_takes_few_threads(make_app, clock):
     seen, started, errors = [], [], []
     app = make_app(recorder(seen), schedules=[Every(60, tick)])
-    worker = scheduler_of(app, started.append, errors.append)
+    worker = ticker_of(app, started.append, errors.append)
     for _ in range(60):
         clock.advance(30)
         worker.step()
@@ -352,7 +352,7 @@ def test_a_drain_leaves_a_tick_whose_function_fails(make_app, clock, caplog):
 
 
 def test_an_app_without_schedules_never_asks_for_them(make_app, monkeypatch):
-    monkeypatch.delattr(scheduler, "schedules")
+    monkeypatch.delattr(ticker, "schedules")
     app = make_app(Spy().handler)
     app.publish(Job(1))
     assert app.drain().handled == 1

@@ -215,7 +215,7 @@ def test_crash_proof_a_call_that_never_began_is_never_counted(make_app, monkeypa
             if len(unheard) % 2:
                 raise thresher.StoreError("the connection broke during the commit")
 
-    monkeypatch.setattr("thresher.worker.dispatcher.exchange", lose_the_reply)
+    monkeypatch.setattr("thresher.worker.lane.exchange", lose_the_reply)
     monkeypatch.setattr("thresher.worker.worker.STORE_RETRY", 0)
     spy = Spy(size=500, probe=Probe.none(attempts=1))
     app = make_app(spy.handler)

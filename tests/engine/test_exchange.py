@@ -62,7 +62,7 @@ def test_atomic_a_settlement_whose_reply_is_lost_is_not_repeated(make_app, monke
     first, *others = iter(worker.claim, None)
     worker.end(first)
     with monkeypatch.context() as patch, pytest.raises(thresher.StoreError):  # noqa: PT012
-        patch.setattr("thresher.worker.dispatcher.exchange", lose_the_reply)
+        patch.setattr("thresher.worker.lane.exchange", lose_the_reply)
         worker.dispatcher.step()
     for call in others:
         worker.end(call)
@@ -94,12 +94,12 @@ def test_a_batch_takes_three_round_trips(
     for cls, name in waits:
         real = getattr(cls, name)
         monkeypatch.setattr(cls, name, lambda *a, real=real: trips.append(1) or real(*a))
-    for _ in range(5):
-        clock.advance(1)  # so that a scan is due as well
+    for seconds in (0, 0, 0, 1):  # after a second, a scan is due as well
+        clock.advance(seconds)
         worker.end(worker.claim())
         counts.append(len(trips))
         trips.clear()
-    assert sorted(counts)[2] == 3  # a transaction of autovacuum's costs one more as it ends
+    assert counts == [3, 3, 3, 5]
 
 
 def test_large_follow_ups_are_stored_in_parts(open_app, postgres_url, monkeypatch):

@@ -30,7 +30,7 @@ def test_many_calls_share_each_exchange(make_app, monkeypatch):
     monkeypatch.setattr(
         database,
         "exchange",
-        lambda queue, real=database.exchange: exchanges.append(1) or real(queue),
+        lambda *given, real=database.exchange: exchanges.append(1) or real(*given),
     )
     app.publish_many(jobs(3000), tenant=lambda job: str(job.n % 300))
     Stepper(app, leases_ahead=True).run(10, until=lambda: len(spy.handled) == 3000)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.messages import Job, Spy, jobs
 from tests.support.stepper import Stepper
-from tests.support.ticking import scheduler_of
+from tests.support.ticking import ticker_of
 from thresher import Cron, Every, Limit
 from thresher.clock import VirtualClock
 
@@ -31,7 +31,7 @@ def ticks_under(open_app, url, clock, schedule, errors):
     spy = Spy(max_wait=0)
     listed = [schedule(lambda at: Job(round(at.timestamp() - START)))]
     app = open_app(url, spy.handler, clock=clock, schedules=listed)
-    workers = [scheduler_of(app), scheduler_of(app)]
+    workers = [ticker_of(app), ticker_of(app)]
     for clock.ahead, seconds in errors:
         for _ in range(seconds // 4):
             clock.advance(4)

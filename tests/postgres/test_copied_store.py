@@ -1,7 +1,9 @@
 """Logical replication copies a store's rows, and leaves its sequences at their start."""
 
+import pytest
 from click.testing import CliRunner
 
+import thresher
 from tests.support import own
 from tests.support.messages import AT_ONCE, Job, Spy, by_key, dead, jobs
 from tests.support.postgres import schema_of
@@ -26,8 +28,14 @@ def test_migrate_mends_every_sequence(postgres_url, open_app, clock):
     before = sequences()
     assert migrate() == before
 
-    for name in before:
-        own.run(postgres_url, f"ALTER SEQUENCE {schema_of(postgres_url)}.{name} RESTART")
+    def restart():
+        for name in before:
+            own.run(postgres_url, f"ALTER SEQUENCE {schema_of(postgres_url)}.{name} RESTART")
+
+    restart()
+    with pytest.raises(thresher.StoreError, match="thresher migrate"):
+        app.publish_many(jobs(9))
+    restart()
     assert migrate() == before
 
     clock.advance(-100)  # the new server's clock is behind

@@ -9,7 +9,7 @@ import pytest
 
 import thresher
 from tests.simulation.test_worlds import GROUPS, play
-from tests.support.ticking import scheduler_of
+from tests.support.ticking import ticker_of
 from thresher.clock import VirtualClock
 
 STARTS = [1_774_742_400, 1_792_886_400]  # an hour before Oslo's clocks change in 2026
@@ -66,7 +66,7 @@ class TickingWorld:
         schedules = [TIMINGS[n][0](self._function(n), str(n)) for n in numbers]
         app = thresher.App(map(_handler, queues), schedules=schedules)
         app.runtime.opened = self.app.runtime.opened
-        self.workers[scheduler_of(app, self.making.append, self._check_error)] = numbers, queues
+        self.workers[ticker_of(app, self.making.append, self._check_error)] = numbers, queues
         for n in numbers:
             self.began.setdefault(n, self.clock.now())
 

@@ -1,15 +1,15 @@
-"""A worker's scheduler that a test moves by hand."""
+"""A worker's ticker that a test moves by hand."""
 
 from thresher.core.policy.state import Mode
-from thresher.worker.scheduler import Scheduler
+from thresher.worker.ticker import Ticker
 
 
 def _raise(error):
     raise error
 
 
-def scheduler_of(app, start=lambda make: make(), on_error=_raise):
+def ticker_of(app, start=lambda make: make(), on_error=_raise):
     context = app.runtime.worker_context(Mode())
-    scheduler = Scheduler(context, lambda timer, error: on_error(error), start)
-    scheduler.open()
-    return scheduler
+    ticker = Ticker(context, lambda timer, error: on_error(error), start)
+    ticker.open()
+    return ticker

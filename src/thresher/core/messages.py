@@ -89,6 +89,13 @@ class Row(Struct, gc=False):
     version: str | None = None
     handled_version: str | None = None  # the highest that its key has lately had handled
 
+    def arrived_at(self, now: float) -> float:
+        """When it joined the queue. That is its sort time, unless the clock has been ahead: sort
+        times do not follow it back. A row from that very time counts as old."""
+        if self.sort_time <= now + 1:
+            return self.sort_time
+        return self.sent_at if self.sent_at <= now + 1 else 0
+
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at <= now
 

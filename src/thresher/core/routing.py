@@ -3,7 +3,6 @@
 import hashlib
 import math
 import secrets
-import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
@@ -28,9 +27,7 @@ CHUNK_BYTES = 4 * 2**20
 class Router:
     """Routes by exact class. Every handler of a class gets its own copy."""
 
-    def __init__(
-        self, handlers: Iterable[AnyHandler], now: Callable[[], float] = time.time
-    ) -> None:
+    def __init__(self, handlers: Iterable[AnyHandler], now: Callable[[], float]) -> None:
         self.now = now
         self._routes: dict[type, tuple[Codec, list[tuple[AnyHandler, str]]]] = {}
         for handler in handlers:

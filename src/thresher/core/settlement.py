@@ -19,6 +19,7 @@ class Settlement(Struct, gc=False):
     follow_ups: Sequence[Draft] = ()
     error: str | None = None  # what `status` shows as the last error
     hooked: bool = False  # `on_dead_letter` may have changed the letters
+    committed: bool = False  # its rows have ended, and its follow-ups are stored, by its handler
     given_back: bool = False  # it was leased ahead, and never started
     replies: Mapping[int, Reply] = _NO_REPLIES  # by `seq`; they count only for handled rows
     # Each error's type, text and traceback, with the members that stay in the queue after it.
@@ -27,7 +28,7 @@ class Settlement(Struct, gc=False):
     @property
     def may_wait(self) -> bool:
         """A follow-up with an id waits for any open transaction that has published that id."""
-        return any(draft.dedupe_key for draft in self.follow_ups)
+        return not self.committed and any(draft.dedupe_key for draft in self.follow_ups)
 
     def ended_rows(self) -> list[Row]:
         """The rows that leave the queue."""

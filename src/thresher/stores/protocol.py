@@ -17,7 +17,7 @@ Pending = Callable[[], list[Record]]
 
 
 class Contended(StoreError):
-    """Another transaction holds an id. Nothing was stored, and it is worth trying again."""
+    """Another transaction holds an id or a lock. Nothing was stored, so try again."""
 
 
 class Transaction(Protocol):
@@ -89,8 +89,12 @@ class Database(Protocol):
     def write(self, queue: str | None = None) -> AbstractContextManager[Transaction]:
         """A transaction that is durable when it exits. It holds the queue's lock, if named."""
 
-    def exchange(self, queue: str) -> AbstractContextManager[ExchangeTransaction]:
-        """As `write`, with statements that are sent ahead sharing a round trip."""
+    def exchange(
+        self, queue: str, waits: bool = True
+    ) -> AbstractContextManager[ExchangeTransaction]:
+        """As `write`, with statements that are sent ahead sharing a round trip.
+
+        Unless it `waits`, it may raise `Contended` if another has the queue's lock."""
 
     def publish(
         self, single_statement: bool, nowait: bool = False

@@ -9,7 +9,7 @@ from thresher.core.handlers import AnyHandler
 from thresher.worker.context import WorkerContext
 from thresher.worker.dispatcher import Dispatcher
 from thresher.worker.observer import Report
-from thresher.worker.scheduler import Scheduler
+from thresher.worker.ticker import Ticker
 
 TICK = 1e-6  # past the rounding of a timestamp, so that what was awaited is due
 # Three days of pauses are thousands of calls that end alike. After this many looks that brought
@@ -60,7 +60,7 @@ class Stepper:
         self._clock = clock
         self._after_call = after_call
         self._lanes = [_Lane(context, handler, clock.now()) for handler in context.handlers]
-        self._scheduler = Scheduler(
+        self._ticker = Ticker(
             context,
             lambda timer, error: on_error(error, f"the schedule {timer.description}"),
             start=lambda make: make(),
@@ -71,9 +71,9 @@ class Stepper:
     ) -> None:
         """Make each tick and call that comes due until `end`. The clock stops at the last."""
         __tracebackhide__ = True
-        clock, lanes, scheduler = self._clock, self._lanes, self._scheduler
+        clock, lanes, ticker = self._clock, self._lanes, self._ticker
         while not done():
-            scheduler.step()
+            ticker.step()
             awake = [lane for lane in lanes if lane.resting_until <= clock.now()]
             called = False
             for lane in awake:
@@ -90,7 +90,7 @@ class Stepper:
             clock.advance(max(0, self._due_at() - now) + TICK)
 
     def _due_at(self) -> float:
-        return min([self._scheduler.next_at, *(lane.due_at for lane in self._lanes)])
+        return min([self._ticker.next_at, *(lane.due_at for lane in self._lanes)])
 
     def _call(self, lane: _Lane) -> bool:
         __tracebackhide__ = True

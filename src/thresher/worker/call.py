@@ -20,9 +20,9 @@ from thresher.core.policy import verdicts
 from thresher.core.policy.outcomes import judge_outcome
 from thresher.core.policy.state import RETRIED, Kind, Lease, Policy, Verdict
 from thresher.core.rules import Death, Poison, RetryLater
-from thresher.core.settlement import HealthChange, Settlement
+from thresher.core.settlement import Settlement
 from thresher.core.signatures import Need
-from thresher.stores.queue.exchange import LeaseLost, settle_alone
+from thresher.stores.queue.settle import LeaseLost, commit_with_handler
 from thresher.worker import invoke
 from thresher.worker.context import WorkerContext
 from thresher.worker.hook import through_hook
@@ -39,7 +39,6 @@ class Call:
     """`run`, `run_async` or `give_back` gives it a `settlement`. None of them raises."""
 
     settlement: Settlement
-    change: HealthChange | None = None  # set if it was settled in its handler's own transaction
     items: Sequence[Any] | None = None  # what the handler was given
     running_since: float | None = None  # set while user code runs
     started_at = seconds = 0.0
@@ -231,7 +230,7 @@ class Call:
         )
 
     def _call_in_transaction(self, need: Need) -> None:
-        """The second way to a settlement: the handler's writes and its verdict commit together."""
+        """The handler's writes commit together with the end of its messages."""
         context, handler_tx = self._context, None
         database = context.store.database
         try:
@@ -246,8 +245,8 @@ class Call:
                     raise _RollBack
                 tx = handler_tx.begin_settling()
                 self._apply_hook()
-                change = settle_alone(tx, self.handler, self.settlement)
-            self.change = change
+                commit_with_handler(tx, self.handler, self.settlement)
+            self.settlement.committed = True
         except _RollBack:
             self._apply_hook()
         except LeaseLost:

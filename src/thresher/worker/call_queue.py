@@ -2,39 +2,45 @@
 
     dispatcher --add--> waiting --take--> running --finish--> ended --collect--> dispatcher
 
-Quick calls are leased ahead of a free slot, so that many share one exchange with the store. Those
-go back unstarted if they wait too long, or if any call fails, which may call for a slower pace.
+Calls are leased ahead of a free slot, so that many share one exchange with the store, and no slot
+waits for one. Those go back unstarted if they wait too long, or if any call fails, which may call
+for a slower pace.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.policy.state import Signal
-from thresher.stores.queue.room import MAX_ROWS
+from thresher.stores.queue.room import MAX_ROWS, START_WITHIN
 from thresher.worker.call import Call
 
 WORK_AHEAD = 0.05  # seconds
 MAX_AHEAD = 2_000  # calls
-# A call that settles in its own transaction rewrites the list of all that were leased with it.
-MAX_AHEAD_IN_TRANSACTIONS = 20
 GROWTH = 4
 
 
 class CallQueue:
-    """`take` and `finish` are for any thread. The rest is the dispatcher's."""
+    """`take` and `finish` are for any thread. The rest is for its lane."""
 
-    def __init__(self, handler: AnyHandler, wake_dispatcher: Callable[[], None]) -> None:
+    def __init__(
+        self, handler: AnyHandler, wake_dispatcher: Callable[[], None], leases_ahead: bool
+    ) -> None:
         self.handler = handler
         self.leased: set[Call] = set()  # all that are not settled
         self.waiting: deque[Call] = deque()
         self.ahead = 0  # how many calls to hold beyond `concurrency`
+        self.is_behind = False  # the last exchange left calls that were due
         self.wake_runner: Callable[[], None] = lambda: None
         self.closed = False  # the worker is stopping
         self._ended: deque[Call] = deque()
         self._giving_back = False
         self._wake_dispatcher = wake_dispatcher
+        self._most_ahead = MAX_AHEAD if leases_ahead else 0
+        self._exchange_seconds = 0.0
+        self._counted_until = -math.inf
 
     def add(self, calls: Sequence[Call]) -> None:
         self.leased.update(calls)
@@ -79,25 +85,37 @@ class CallQueue:
             self._giving_back = False
         return [self._ended.popleft() for _ in range(len(self._ended))]
 
+    def collect_passed(self) -> list[Call]:
+        """As `collect`, unless a call has failed: nothing is to be leased in its place."""
+        return [] if self._giving_back else self.collect()
+
     def forget(self, calls: Sequence[Call]) -> None:
         self.leased.difference_update(calls)
         for call in calls:
             del call.settlement  # its error's traceback leads back here, with the handler's locals
 
-    def adapt(self, ended: Sequence[Call], since: float) -> None:
-        """Hold the calls that would run in `WORK_AHEAD`, going by those that ended since then."""
-        if any(map(_is_trouble, ended)):
-            self.ahead = 0
+    def note_exchange(self, seconds: float) -> None:
+        """How long one took, with the wait for the queue's lock."""
+        self._exchange_seconds = max(seconds, 0.8 * self._exchange_seconds)
+
+    def adapt(self, ended: Sequence[Call]) -> None:
+        """Hold the calls that would run in `WORK_AHEAD`, going by these. Behind a backlog, also
+        hold enough to outlast the next exchange. With none, another worker would be quicker."""
+        if not ended or any(map(_is_trouble, ended)):
+            self.ahead = 0 if ended else self.ahead
             return
-        count, last, handler = len(ended), ended[-1], self.handler
+        count, first, last = len(ended), ended[0], ended[-1]
+        since, self._counted_until = self._counted_until, last.started_at + last.seconds
         # Calls are limited either by the slots that they take, or by the processor.
-        in_slots = sum([call.seconds for call in ended]) / handler.concurrency
-        elapsed = last.started_at + last.seconds - max(since, ended[0].started_at)
+        in_slots = sum([call.seconds for call in ended]) / self.handler.concurrency
+        rate = count / max(in_slots, self._counted_until - max(since, first.started_at), 1e-6)
+        cover = min(3 * self._exchange_seconds, 0.7 * START_WITHIN) if self.is_behind else 0
+        # One call is worth holding if a slot would otherwise be idle for a twentieth of its time.
         self.ahead = min(
-            int(count * WORK_AHEAD / max(in_slots, elapsed, 1e-6)),
+            int(rate * WORK_AHEAD) + math.ceil(rate * cover - 3 / 20),
             GROWTH * max(count, self.ahead),
             count * MAX_ROWS // sum([len(call.lease.rows) for call in ended]),
-            MAX_AHEAD_IN_TRANSACTIONS if handler.connection else MAX_AHEAD,
+            self._most_ahead,
         )
 
 

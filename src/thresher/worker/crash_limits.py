@@ -4,33 +4,45 @@ A batch that has been under several crashes may run only beside few other calls,
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from thresher.worker.call import Call
+from thresher.worker.call_queue import CallQueue
 
 
 class CrashLimits:
-    def __init__(self) -> None:
+    def __init__(self, queues: Iterable[CallQueue], most_calls: int | None) -> None:
+        self.is_exact = True  # or else other lanes may be leasing calls that cannot be counted yet
+        self._queues = list(queues)
+        self._most_calls = most_calls or math.inf
         self._running: dict[Call, int] = {}
         self._awaited: tuple[str, int] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._running or self._awaited)
 
-    def most_calls(self, queue: str, ended: list[Call]) -> float:
-        """How many calls the process may hold after this queue's exchange, which settles these."""
-        limits = [most for call, most in self._running.items() if call not in ended]
-        if self._awaited:
-            limits.append(self._awaited[1] if self._awaited[0] == queue else 0)
-        return min(limits, default=math.inf)
+    def held(self) -> float:
+        """How many calls the process has."""
+        return sum([len(calls.leased) for calls in self._queues]) if self.is_exact else math.inf
+
+    def room_for(self, queue: str, ended: Sequence[Call]) -> float:
+        """How many more calls the process may hold after an exchange that settles these."""
+        most, awaited = self._most_calls, self._awaited
+        if not (self or most < math.inf):
+            return most
+        most = min([most, *(its for call, its in self._running.items() if call not in ended)])
+        if awaited:
+            most = min(most, awaited[1] if awaited[0] == queue else 0)
+        return most if most == math.inf else max(0, most - self.held() + len(ended))
 
     def await_room(self, queue: str, most_calls: int) -> None:
         """No other queue leases until this one has had the room."""
         self._awaited = queue, most_calls
 
-    def had_room(self) -> None:
-        """Whether or not it was used: another worker may have taken the batch meanwhile."""
-        self._awaited = None
+    def had_room(self, queue: str) -> None:
+        """Whether or not it is used: another worker may have taken the batch meanwhile."""
+        if self._awaited and self._awaited[0] == queue:
+            self._awaited = None
 
     def add(self, call: Call, most_calls: int) -> None:
         self._running[call] = most_calls

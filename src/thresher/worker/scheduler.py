@@ -1,169 +1,332 @@
-"""Publishes the ticks of an app's schedules.
+"""Which of a handler's lines have a call due, and in what order they get their turn.
 
-Every worker has a scheduler, and none leads. Each makes the message when a tick is due, with no
-transaction open, and the store keeps that of the first to commit.
+It only guesses. A claim, under the queue's lock, knows for sure, so nothing here can do worse than
+make a message late. The dispatcher goes round this loop:
+
+    scan        read the store, with no lock, and line up the lines that seem due
+    next_turn   give the first of those, to be claimed from
+    answered    send each to the back if it has more, or else note until when it waits
+    settled     line up those that a settlement has given more to do
+
+The highest priority goes first, and after every nine of its calls a lower one has a turn. Within a
+priority, scopes take turns. While several of them fail, every other turn goes to one that is likely
+to be healthy, so that it does not wait for thousands that are not.
+
+Times are on the monotonic clock.
 """
 
 import math
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
-from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
-from thresher.core.errors import StoreError
-from thresher.core.messages import Draft
-from thresher.core.schedules import Timer
-from thresher.stores.queue import schedules
-from thresher.worker import invoke
-from thresher.worker.context import WorkerContext
-from thresher.worker.threads import start_thread
+from msgspec.structs import replace
 
-FUNCTION_TIMEOUT = 30.0
-# A thread cannot be interrupted. With this many left behind, a schedule waits for one to return.
-MOST_HUNG = 3
-MAX_BACKOFF = 60.0
-STORE_RETRY = 0.5
-# The store's clock may be set, or this machine suspended, so a long wait is checked against it.
-LONGEST_WAIT = 10.0
+from thresher.core.allowance import MAX_PASSES
+from thresher.core.messages import FRONT, Position
+from thresher.core.policy import breaker, pacing
+from thresher.core.policy.state import Health, Kind, Policy, Scope, Signal
+from thresher.core.settlement import Settlement
+from thresher.stores.queue import scan
+from thresher.stores.queue.room import Answer, AskAgain, Leased, Reason, Room, Turn, Wait
+from thresher.stores.queue.scan import QueueState
+from thresher.stores.queue.settle import Settled
+from thresher.stores.store import Store
 
+PAGE = 1_000  # scopes that one statement scans
+# While it has lines due, a worker scans for others this often. That also sends each line's head
+# back to the front, so a row that has turned up before it is this late at most.
+SCAN_INTERVAL = 0.1
+# A limit is asked at least this often, because a call that was never made gives its share back.
+LONGEST_LIMITED = 60
+MEMORY = 60  # of a higher priority's work, and of several scopes' failing
+SHARED_AHEAD = 50  # calls, while several priorities wait, so that their turns alternate
+TRUSTED_SCOPES, NEWEST_SCOPES = 200, 8
 
-def _on_new_thread(make: Callable[[], None]) -> None:
-    start_thread("tick", make)
-
-
-class _Attempt(NamedTuple):
-    tick: float
-    drafts: Future[list[Draft]]
+# Scopes in the order of their turns. Each has its head, if it probably has just new batches to
+# offer. Reading from there spares PostgreSQL the deleted rows that an old snapshot keeps.
+_Heads = OrderedDict[str, Position | None]
 
 
 @dataclass
-class _State:
-    look_at: float = -math.inf  # on the monotonic clock. During an attempt, it is its deadline.
-    attempt: _Attempt | None = None
-    failures: int = 0
-    hung: list[Future[list[Draft]]] = field(default_factory=list)
+class _Level:
+    """The lines of one priority that seem due."""
+
+    priority: int
+    due: _Heads = field(default_factory=_Heads)
+    favoured: _Heads = field(default_factory=_Heads)
+    is_paged: bool = False  # it has more scopes than a page
+    cursor: str = ""  # where the next scan goes on, if the last stopped before the end
+
+
+class _Waiting(NamedTuple):
+    """What a claim has found out about a line, and a scan cannot see."""
+
+    wait: Wait
+    since: float
 
 
 class Scheduler:
-    """`run` takes a thread of its own. With a virtual clock, call `step` instead.
-
-    `start` runs a message function. In a drain, each schedule is looked at once.
-    """
-
-    def __init__(
-        self,
-        context: WorkerContext,
-        on_error: Callable[[Timer, BaseException], None],
-        start: Callable[[Callable[[], None]], object] = _on_new_thread,
-    ) -> None:
-        self.finished = False
-        self._context = context
-        self._database = context.store.database
-        self._clock = self._database.clock
-        self._on_error = on_error
-        self._start = start
-        self._states = {timer: _State() for timer in context.timers}
-        self._wake = threading.Event()
-        self._stopping = False
+    def __init__(self, store: Store, policy: Policy) -> None:
+        self._store, self._policy, self._queue = store, policy, policy.handler.name
+        self._database, self._clock = store.database, store.database.clock
+        self._levels: dict[int, _Level] = {}  # by priority
+        self._waiting: dict[tuple[int, str], _Waiting] = {}
+        self._held_until = dict.fromkeys([Reason.LIMIT, Reason.BREAKER], -math.inf)  # all lines
+        # Scans:
+        self._scan_at = -math.inf  # when one may next find a line that is due
+        self._rested_at = self._stale_at = -math.inf
+        # Priorities:
+        self._seen_at = {0: math.inf}  # when each last had work
+        self._passes = 0  # calls that have gone before lower ones, and are not yet made up for
+        self._last_lower = math.inf  # the priority that was last given a lower one's turn
+        # Failing scopes:
+        self._trusted: OrderedDict[str, None] = OrderedDict()  # the latest to pass comes last
+        self._troubled_until = -math.inf
+        self._favoured_next = True
 
     @property
-    def next_at(self) -> float:
-        """When the next step is due, on the monotonic clock."""
-        return min((state.look_at for state in self._states.values()), default=math.inf)
+    def has_due(self) -> bool:
+        return any(map(self._heads_of, self._levels.values()))
 
-    def open(self) -> None:
-        """Begin the schedules that are new, and forget those that are long gone."""
-        schedules.next_ticks(self._database, self._context.timers)
-        schedules.forget_removed(self._database, self._context.timers)
+    def has_due_above(self, priority: int) -> bool:
+        return any(self._heads_of(level) for p, level in self._levels.items() if p > priority)
 
-    def run(self, wake_worker: Callable[[], None]) -> None:
-        try:
-            while not self._stopping and self.next_at < math.inf:
-                self._wake.wait(max(0, self.next_at - self._clock.monotonic()))
-                self._wake.clear()
-                try:
-                    if not self._stopping and self.step(LONGEST_WAIT):
-                        wake_worker()
-                except StoreError:  # the worker's own loop reports it
-                    self._wake.wait(STORE_RETRY)
-        finally:
-            self.finished = True
-            wake_worker()
+    @property
+    def due_at(self) -> float:
+        """When there may next be a call to lease, unless something is published."""
+        if self.has_due:
+            return 0
+        now = self._clock.monotonic()
+        held_until = [at for at in self._held_until.values() if at > now]
+        return min([max(self._scan_at, self._rested_at), *held_until])
 
-    def stop(self) -> None:
-        """A tick whose message is still being made stays due, for the next worker."""
-        self._stopping = True
-        self._wake.set()
+    def expect_more(self) -> None:
+        """Something may have been published."""
+        self._scan_at = -math.inf
 
-    def step(self, longest_wait: float = math.inf) -> bool:
-        """Start on the ticks that are due, and publish those that are ready. Says if any was."""
-        now, states = self._clock.monotonic(), self._states
-        if idle := [t for t, state in states.items() if not state.attempt and state.look_at <= now]:
-            store_now, ticks = schedules.next_ticks(self._database, idle)
-            now = self._clock.monotonic()
-            for timer, due_at in ticks.items():
-                if due_at <= store_now:
-                    self._begin(timer, timer.schedule.latest_tick(due_at, store_now))
-                else:
-                    states[timer].failures = 0  # another worker may have published the tick
-                    self._rest(timer, min(due_at - store_now, longest_wait), now)
-        published = False
-        for timer, state in states.items():
-            if state.attempt and not self._stopping:
-                published |= self._collect(timer, state.attempt)
-        return published
+    # Scanning
 
-    def _begin(self, timer: Timer, tick: float) -> None:
-        state, now = self._states[timer], self._clock.monotonic()
-        state.hung = [drafts for drafts in state.hung if not drafts.done()]
-        if len(state.hung) >= MOST_HUNG:
-            self._fail(timer, TimeoutError(f"{MOST_HUNG} calls of its function have not returned"))
-            return
-        state.attempt, state.look_at = _Attempt(tick, Future()), now + FUNCTION_TIMEOUT
-        make = partial(self._context.variables.copy().run, self._make, timer, state.attempt)
-        if timer.function:
-            self._start(make)
-        else:
-            make()
+    def wants_scan(self, is_settling: bool) -> bool:
+        now = self._clock.monotonic()
+        if len(self._levels) > 1:  # or a call of a higher priority would wait for one more
+            return now >= self._rested_at or self.has_due
+        if self.has_due or is_settling:  # a settlement may be what gives it more
+            return now >= self._stale_at
+        return now >= max(self._scan_at, self._rested_at)
 
-    def _make(self, timer: Timer, attempt: _Attempt) -> None:
-        try:
-            messages = timer.messages
-            if timer.function:
-                at = datetime.fromtimestamp(attempt.tick, timer.schedule.zone)
-                made = self._context.wrap_callback(timer.function)(at)
-                messages = [invoke.resolve(made, self._context.loop)]
-            attempt.drafts.set_result(timer.drafts(self._context.router, messages))
-        except BaseException as error:
-            attempt.drafts.set_exception(error)
-        self._wake.set()
+    def scan(self, state: QueueState) -> None:
+        began = self._clock.monotonic()
+        is_stale, self._scan_at = began >= self._stale_at, math.inf
+        if state.has_due_rows:
+            self._store.wake(self._policy.handler)
+            state = scan.queue_states(self._database, [self._queue])[self._queue]
+        if state.wake_at is not None and (state.has_due_rows or not self._is_draining):
+            self._scan_by(began + state.wake_at - state.now)
+        self._note_health(state.health)
+        self._seen_at |= {priority: began for priority in state.priorities if priority}
+        self._waiting = {k: w for k, w in self._waiting.items() if began < w.since + w.wait.seconds}
+        self._levels = {p: self._levels.get(p) or _Level(p) for p in state.priorities}
+        for priority in sorted(self._levels):  # from below, so that each knows if it is eager
+            level = self._levels[priority]
+            if not level.due or (is_stale and not level.cursor):
+                self._sweep(level, state, began)
+            level.favoured = self._favoured(level, state, began)
+        # A busy worker spends a twentieth of its time on scans at most, and an idle one a fifth.
+        now = self._clock.monotonic()
+        self._rested_at = now + 4 * (now - began) if self._levels and not self.has_due else now
+        if is_stale:
+            self._stale_at = now + max(
+                SCAN_INTERVAL, (4 if self._is_troubled else 20) * (now - began)
+            )
 
-    def _collect(self, timer: Timer, attempt: _Attempt) -> bool:
-        state = self._states[timer]
-        if not attempt.drafts.done():
-            if self._clock.monotonic() >= state.look_at:
-                state.hung.append(attempt.drafts)
-                late = f"its function has not returned within {FUNCTION_TIMEOUT:g} s"
-                self._fail(timer, TimeoutError(late))
+    def _sweep(self, level: _Level, state: QueueState, began: float) -> None:
+        """Go round the scopes a page at a time, until a page of them is due."""
+        health, start, found = state.health, level.cursor, _Heads()
+        is_shut = health.next_try > state.now and breaker.is_open(health, self._policy)
+        if is_shut and level.is_paged and self._is_troubled and not self._is_draining:
+            level.due.clear()  # only a favoured scope could get a call
+            return self._scan_by(began + health.next_try - state.now)
+        level.is_paged, has_wrapped = bool(start), False
+        while True:
+            with self._database.read_indexed() as tx:
+                page = scan.page(tx, self._policy, self._turn(level), state, level.cursor, PAGE)()
+            found |= self._those_due(page, state, began)
+            level.cursor = page[-1].name + " " if len(page) == PAGE else ""  # just after it
+            level.is_paged |= bool(level.cursor)
+            if has_wrapped and level.cursor >= start:
+                level.cursor = ""
+            if not level.cursor and (has_wrapped or not start):
+                break
+            has_wrapped |= not level.cursor
+            is_late = self._is_troubled and self._clock.monotonic() > began + SCAN_INTERVAL
+            if len(found) >= PAGE or (is_late and not self._is_draining):
+                self.expect_more()
+                break
+        level.due = _Heads({name: None for name in level.due if name in found} | found)
+        return None
+
+    def _favoured(self, level: _Level, state: QueueState, began: float) -> _Heads:
+        """While several scopes fail: those that have lately passed, or hold the newest rows."""
+        if not self._is_troubled:
+            return _Heads()
+        run = state.health.run
+        newest = scan.newest_scopes(self._database, self._queue, level.priority, NEWEST_SCOPES)
+        # The first scopes to fail get turns too: their canaries show whether anything passes.
+        others = [*newest, *run.scopes] if run.failures % 4 < 2 else [*run.scopes, *newest]
+        names = list(dict.fromkeys([*self._trusted, *others]))
+        with self._database.read_indexed() as tx:
+            found = scan.named(tx, self._policy, self._turn(level), state, names)()
+        due = self._those_due(found, state, began)
+        return _Heads((name, due[name]) for name in names if name in due)
+
+    def _those_due(self, scopes: Iterable[Scope], state: QueueState, began: float) -> _Heads:
+        due, policy = _Heads(), self._policy
+        for scope in scopes:
+            earliest = began
+            if waiting := self._waiting.get((scope.priority, scope.name)):
+                wait, since = waiting
+                if wait.reason is Reason.TENANT_LIMIT and not scope.lost:
+                    earliest = since + wait.seconds
+                elif scope.newest == wait.newest:
+                    scope = replace(scope, full=False)
+                elif scope.full:  # it has grown, but reading its rows again is dear
+                    earliest = since + min(SCAN_INTERVAL, wait.seconds)
+            if (call := pacing.plan(scope, state.health, policy, state.now)) is None:
+                continue
+            if call.at > state.now or earliest > began:
+                self._scan_by(max(earliest, began + (call.at - state.now)))
+            else:
+                flows = pacing.flows_freely(scope, state.health, policy, state.now)
+                due[scope.name] = FRONT if flows and call.kind is Kind.FRESH else None
+        return due
+
+    def _scan_by(self, at: float) -> None:
+        self._scan_at = min(self._scan_at, at)
+
+    # Taking turns
+
+    def is_overtaken(self, highest_priority: int | None) -> bool:
+        """Whether work of a higher priority has come since the last scan. Another is then due."""
+        if highest_priority is None or highest_priority <= max(self._levels, default=math.inf):
             return False
-        if (error := attempt.drafts.exception()) is not None:
-            self._fail(timer, error)
-            return False
-        # If the store fails here, the next step starts over, from what the store then says is due.
-        state.attempt, state.look_at, state.failures = None, -math.inf, 0
-        schedules.publish_tick(self._database, timer, attempt.tick, attempt.drafts.result())
-        self._rest(timer, 0, self._clock.monotonic())
+        self._levels[highest_priority] = _Level(highest_priority)
+        self._scan_at = self._rested_at = -math.inf
         return True
 
-    def _fail(self, timer: Timer, error: BaseException) -> None:
-        """The tick stays due."""
-        state = self._states[timer]
-        self._rest(timer, min(2.0 ** min(state.failures, 10), MAX_BACKOFF), self._clock.monotonic())
-        state.attempt, state.failures = None, state.failures + 1
-        self._on_error(timer, error)
+    def next_turn(self, room: Room) -> Turn | None:
+        """Tell `answered` what came of it. It may narrow the room."""
+        levels = [level for level in self._levels.values() if self._heads_of(level)]
+        if not levels:
+            return None
+        level, *lower = sorted(levels, key=lambda level: -level.priority)
+        self._passes *= bool(lower)
+        room.ahead = min(room.ahead, SHARED_AHEAD) if lower else room.ahead
+        calls, now = room.slots + room.ahead, self._clock.monotonic()
+        if self._passes >= MAX_PASSES:
+            level = min(lower, key=lambda level: level.priority >= self._last_lower)
+            self._last_lower, calls = level.priority, min(calls, self._passes // MAX_PASSES)
+        elif any(p > level.priority and now < at + MEMORY for p, at in self._seen_at.items()):
+            # An urgent message that came meanwhile would wait behind calls that were leased ahead.
+            room.ahead, calls = 0, room.slots
+        if calls <= 0:
+            return None
+        heads = self._heads_of(level)
+        each = 1 if level.is_paged or level.favoured else max(1, calls // len(heads))
+        return self._turn(level, dict(islice(heads.items(), 1 if level.favoured else calls)), each)
 
-    def _rest(self, timer: Timer, seconds: float, now: float) -> None:
-        self._states[timer].look_at = math.inf if self._context.mode.draining else now + seconds
+    def answered(self, turn: Turn, answers: Sequence[Answer]) -> None:
+        level, now = self._levels[turn.priority], self._clock.monotonic()
+        heads, calls = self._heads_of(level) or level.due, 0
+        self.expect_more()
+        for scope, answer in zip(turn.heads, answers, strict=False):
+            if isinstance(answer, Wait) and self._keeps_its_turn(answer, heads is level.due, now):
+                continue
+            heads.pop(scope, None)
+            self._waiting.pop((turn.priority, scope), None)
+            match answer:
+                case Leased(leases, more, head):
+                    calls += len(leases)
+                    self._favoured_next = heads is level.due
+                    if more and not (level.cursor and heads is level.due):  # others come first
+                        heads[scope] = head
+                case AskAgain(head):
+                    heads[scope] = head
+                case Wait(Reason.FILLING | Reason.TENANT_LIMIT as reason, seconds):
+                    most = LONGEST_LIMITED if reason is Reason.TENANT_LIMIT else seconds
+                    wait = replace(answer, seconds=min(seconds, most))
+                    self._waiting[turn.priority, scope] = _Waiting(wait, now)
+        if self.has_due_above(turn.priority):
+            self._passes -= calls * MAX_PASSES
+        elif turn.eager:
+            self._passes += calls
+
+    def settled(self, settlements: Sequence[Settlement], result: Settled) -> None:
+        self.expect_more()
+        self._note_health(result.queue)
+        passed = [s.lease.scope for s in settlements if s.verdict.signal is Signal.PASSED]
+        for scope in list(dict.fromkeys(passed))[-TRUSTED_SCOPES:]:
+            self._trusted[scope] = None
+            self._trusted.move_to_end(scope)
+            if len(self._trusted) > TRUSTED_SCOPES:
+                self._trusted.popitem(last=False)
+        # With nothing else due, the exchange looks at these lines, which costs it no round trip.
+        is_idle, is_troubled = not self.has_due, self._is_troubled
+        for line in dict.fromkeys([(s.lease.batch.priority, s.lease.scope) for s in settlements]):
+            priority, scope = line
+            level = self._levels.setdefault(priority, _Level(priority))
+            if scope in result.stirred and (
+                scope in level.due or not (level.cursor or is_troubled)
+            ):
+                level.due[scope] = FRONT if result.stirred[scope] else None
+            elif is_idle and not (level.is_paged or is_troubled or line in self._waiting):
+                level.due[scope] = FRONT
+
+    def ask_limits_again(self, scopes: Collection[str]) -> None:
+        """Calls of these scopes have ended, so a limit that they count against may have room."""
+        self._held_until[Reason.LIMIT] = -math.inf
+        for line in [(priority, scope) for priority in list(self._levels) for scope in scopes]:
+            self._waiting.pop(line, None)
+        self.expect_more()
+
+    def lost_race(self) -> None:
+        """Another worker has the queue's lock, and will probably take what was due."""
+        self._levels.clear()
+        self._scan_at = self._rested_at = self._clock.monotonic() + 0.02
+
+    def _keeps_its_turn(self, wait: Wait, is_in_turn: bool, now: float) -> bool:
+        if wait.reason is Reason.LIMIT or (wait.reason is Reason.BREAKER and is_in_turn):
+            self._held_until[wait.reason] = now + min(wait.seconds, LONGEST_LIMITED)
+            return True
+        return wait.reason in (Reason.NO_SLOT, Reason.CROWDED)
+
+    def _heads_of(self, level: _Level) -> _Heads:
+        """The lines whose turn it is."""
+        now = self._clock.monotonic()
+        if now < self._held_until[Reason.LIMIT]:
+            return _Heads()
+        is_held = now < self._held_until[Reason.BREAKER]
+        if is_held or not level.due or (self._favoured_next and level.favoured):
+            return level.favoured
+        return level.due
+
+    def _turn(
+        self, level: _Level, heads: dict[str, Position | None] | None = None, calls_each: int = 1
+    ) -> Turn:
+        eager = any(other.due for p, other in self._levels.items() if p < level.priority)
+        return Turn(level.priority, heads or {}, calls_each, self._trusted, eager)
+
+    def _note_health(self, health: Health) -> None:
+        if len(health.run.scopes) > 1:
+            self._troubled_until = self._clock.monotonic() + MEMORY
+
+    @property
+    def _is_troubled(self) -> bool:
+        """Whether several scopes have lately failed in a row."""
+        return self._clock.monotonic() < self._troubled_until
+
+    @property
+    def _is_draining(self) -> bool:
+        return self._policy.mode.draining

@@ -18,8 +18,8 @@ from thresher.worker.dispatcher import Dispatcher
 from thresher.worker.heartbeat import Heartbeat
 from thresher.worker.log import LogObserver
 from thresher.worker.runners import runner_for
-from thresher.worker.scheduler import Scheduler
 from thresher.worker.threads import start_thread
+from thresher.worker.ticker import Ticker
 from thresher.worker.totals import Totals
 
 STORE_RETRY = 0.5
@@ -50,35 +50,35 @@ class Worker:
         self._clock = self._database.clock
         self._wake = threading.Event()
         self._stopping = threading.Event()
-        self._heartbeat = Heartbeat(context, lambda: self._dispatcher.lease_ids(), self._wake.set)
+        self._heartbeat = Heartbeat(context, lambda: self._dispatcher.lease_ids(), self._announce)
         self._consumers = [
-            SourceConsumer(context, intake, self._wake.set, self._stopping)
+            SourceConsumer(context, intake, self._announce, self._stopping)
             for intake in context.intakes
         ]
-        self._scheduler = Scheduler(context, self._tick_failed) if context.timers else None
+        self._ticker = Ticker(context, self._tick_failed) if context.timers else None
         self._dispatcher: Dispatcher
         self._unheard = False  # an exchange may have committed without our hearing of it
         self._store_down_since: float | None = None
-        self._checked_at = 0.0
-        self.stepped_at = time.monotonic()  # when the dispatcher last began a step
+        self._checked_at = self._poll_at = 0.0
+        self.stepped_at = time.monotonic()  # when the oldest step that may be unfinished began
 
     def open(self) -> None:
         """Reach the store, so that a wrong set-up fails at once."""
         context = self.context
         context.mode = context.mode._replace(started_at=self._store.now())
-        self._dispatcher = Dispatcher(context, self._wake_once)
+        self._dispatcher = Dispatcher(context, self._wake_once, start=partial(self._start, "lane"))
         self._heartbeat.beat()
         for queue in context.queues:
             pausing.skip_waits(self._database, queue, context.mode)
         self._log.stranded(self._store.stranded(context.queues))
-        if self._scheduler:
-            self._scheduler.open()
+        if self._ticker:
+            self._ticker.open()
 
     def stop(self) -> None:
         """Lease no more. `run` returns when the running calls have been settled."""
         self._stopping.set()
-        if self._scheduler:
-            self._scheduler.stop()
+        if self._ticker:
+            self._ticker.stop()
         self._dispatcher.close()
         self._wake.set()
 
@@ -96,7 +96,7 @@ class Worker:
             stack.callback(self._retire)
             chores = [self._heartbeat.run, self._keep_up]
             if not context.mode.draining:
-                chores.append(partial(self._database.watch, self._wake.set))
+                chores.append(partial(self._database.watch, self._announce))
             ended = threading.Event()
             for chore in chores:
                 stack.callback(self._start("chores", partial(chore, ended)).join)
@@ -107,8 +107,8 @@ class Worker:
                 runner = runner_for(context, calls)
                 calls.wake_runner = runner.wake
                 stack.callback(runner.close)
-            if self._scheduler:
-                ticking = partial(self._scheduler.run, self._wake.set)
+            if self._ticker:
+                ticking = partial(self._ticker.run, self._announce)
                 stack.callback(self._start("schedules", ticking).join)
             stack.callback(self._finish_calls)
             self._loop()
@@ -129,25 +129,32 @@ class Worker:
         if not self._wake.is_set():  # thousands of calls may end between two steps
             self._wake.set()
 
+    def _announce(self) -> None:
+        """Something may have been published."""
+        self._poll_at = 0
+        self._wake.set()
+
     def _loop(self) -> None:
         woken_at = time.monotonic()
         while not self._stopping.is_set():
             if self._wake.is_set():
                 self._wake.clear()
                 woken_at = time.monotonic()
+            is_draining, now = self.context.mode.draining, time.monotonic()
+            # A drain ends only after a look at every queue.
+            if polls := now >= self._poll_at or (is_draining and self._dispatcher.is_idle):
+                self._poll_at = now + self._database.poll_interval(now - woken_at)
             try:
-                wait = self._step(leasing=True)
-                idle = self.context.mode.draining and self._dispatcher.is_idle
-                wait = self._drain_wait(wait) if idle else wait
+                wait = self._step(leasing=True, polls=polls)
+                idle = is_draining and self._dispatcher.is_idle
+                wait = (self._drain_wait(wait) if polls else 0) if idle else wait
                 fed = idle and wait == math.inf and self._is_being_fed()
             except StoreError as error:
                 self._store_failed(error)
                 self._stopping.wait(STORE_RETRY)
                 continue
             if fed or not idle:
-                self._wake.wait(
-                    min(wait, self._database.poll_interval(time.monotonic() - woken_at))
-                )
+                self._wake.wait(min(wait, self._poll_at - time.monotonic()))
             elif wait == math.inf:
                 return
             elif wait:
@@ -170,15 +177,16 @@ class Worker:
             if not self._dispatcher.is_idle:
                 self._wake.wait(min(wait, 1))
 
-    def _step(self, leasing: bool) -> float:
+    def _step(self, leasing: bool, polls: bool = False) -> float:
         """Returns the seconds until the next step is due."""
-        dispatcher, self.stepped_at = self._dispatcher, time.monotonic()
-        if self.stepped_at > self._checked_at + HUNG_CHECK_INTERVAL:
+        dispatcher, now = self._dispatcher, time.monotonic()
+        self.stepped_at = now - dispatcher.longest_away()
+        if now > self._checked_at + HUNG_CHECK_INTERVAL:
             self._checked_at = time.monotonic()
             self._log.hung(self.hung_calls())
         self._release_unheard()
         self._unheard = True
-        reports = dispatcher.step(leasing)
+        reports = dispatcher.step(leasing, polls)
         self._unheard = False
         if self._store_down_since is not None and (reports or dispatcher.is_idle):
             self._store_down_since = None
@@ -201,18 +209,17 @@ class Worker:
 
     def _release_unheard(self) -> None:
         if self._unheard:
-            self._dispatcher._committing = set()
             self._heartbeat.release_unknown()
             self._unheard = False
 
     def _is_being_fed(self) -> bool:
         """Whether a schedule or a source may yet give a drain more. A full source cannot."""
-        if self._scheduler and not self._scheduler.finished:
+        if self._ticker and not self._ticker.finished:
             return True
         if any(not consumer.finished and not consumer.is_full() for consumer in self._consumers):
             return True
         # One of them may have stored something since the last claim.
-        return bool(self._consumers or self._scheduler) and self._wake.is_set()
+        return bool(self._consumers or self._ticker) and self._wake.is_set()
 
     def _store_failed(self, error: StoreError) -> None:
         since = self._store_down_since = self._store_down_since or time.monotonic()

@@ -67,7 +67,7 @@ def ripe_at(scope: Scope, policy: Policy, now: float) -> float:
     """When the scope's ready rows have waited long enough."""
     assert scope.oldest is not None
     handler = policy.handler
-    if policy.mode.draining or scope.oldest > now + 1:  # or the clock has gone back
+    if policy.mode.draining:
         return 0
     if handler.debounce is None:
         return 0 if scope.full or scope.eager else scope.oldest + handler.max_wait

@@ -73,7 +73,7 @@ def _store_lost_calls(tx: Transaction, queue: str) -> None:
     """Afterwards every row in a batch is held, and only running calls have a lease."""
     leases.mark(tx, queue)
     lost = [lease for lease in leases.of_queue(tx, queue) if lease.fate is not None]
-    leases.drop(tx, [lease.id for lease in lost])
+    leases.drop_lost(tx, queue, lost)
     calls = [(lease.scope, replace(batch, due_at=0)) for lease in lost for batch in lease.calls]
     batches.add(tx, queue, [batches.New(*call) for call in calls])
 

@@ -87,11 +87,13 @@ SELECT m.seq, m.kind, m.headers, m.body, m.attempts, m.first_failed_at, f.error_
 FROM thresher_messages AS m LEFT JOIN thresher_failures AS f ON f.id = m.failure_id
 WHERE m.seq IN INTS(:seqs)
 
+-- name: is_alive
+-- A lease that has run out is as good as lost, though no worker may be left to say so.
+(fate IS NULL AND ({in_first_term}
+    OR owner IN (SELECT id FROM thresher_workers WHERE expires_at >= NOW())))
+
 -- name: lease_lives
--- One that has run out is as good as lost, though no worker may be left to say so.
-SELECT id, fate IS NULL AND (expires_at >= NOW()
-    OR owner IN (SELECT id FROM thresher_workers WHERE expires_at >= NOW()))
-FROM thresher_leases
+SELECT id, {is_alive} FROM thresher_leases
 
 -- name: suspect_batches
 SELECT batch FROM thresher_batches WHERE state = 'suspect' AND suspects > 0

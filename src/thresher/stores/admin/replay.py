@@ -73,6 +73,9 @@ def replay(
                 drafts = _drafts(tx, numbers, redraft, force)
                 if guard:
                     drafts = guard.without_pending_rivals(tx, drafts)
+                    # A rival may just have ended in its handler's transaction, which takes no lock.
+                    for (number,) in tx.run("superseded_letters", numbers=list(drafts)):
+                        del drafts[number]
                 if drafts and not dry_run:
                     delete(tx, list(drafts))
                     tx.insert(list(drafts.values()))

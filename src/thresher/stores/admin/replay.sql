@@ -24,3 +24,6 @@ SELECT k.value, NULL FROM EACH(:keys) AS k WHERE (SELECT 1 FROM thresher_message
 -- name: pending_versions
 SELECT DISTINCT m.key, m.version FROM EACH(:keys) AS k CROSS JOIN thresher_messages AS m
 WHERE {has_key_k}
+
+-- name: superseded_letters
+SELECT number FROM thresher_dead WHERE number IN INTS(:numbers) AND superseded <> 0

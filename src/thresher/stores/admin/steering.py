@@ -119,6 +119,7 @@ def _locked(database: Database, queue: str) -> Iterator[Transaction]:
     """An exchange, so that a page's many statements share round trips."""
     with database.exchange(queue) as tx:
         _ = tx.now  # waits for the lock, and gives every statement the same time
+        tx.send("lock_dead_leases", queue=queue)
         yield tx
 
 
@@ -159,8 +160,7 @@ def _trim_batches(tx: Transaction, queue: str, taken: list[Pending]) -> None:
     for lease in lost.values():
         calls = [replace(batch, due_at=0) for batch in lease.calls]
         holders += [StoredBatch(lease.id, lease.scope, None, batch) for batch in calls]
-        states.hold(tx, [seq for batch in calls for seq in pending.members(batch)])
-    leases.drop(tx, list(lost))  # which fences a worker that was only frozen
+    leases.drop_lost(tx, queue, list(lost.values()))
     batches.drop(tx, list(stored))
     gone, rests = {row.seq for row in taken}, []
     for _, scope, key, batch in holders:

@@ -28,7 +28,7 @@ from thresher.stores.postgres.transaction import (
 )
 from thresher.stores.protocol import Contended, Record
 
-POOL_SIZE = 8
+POOL_SIZE = 16  # connections are opened as they are needed
 CONNECT_TIMEOUT = 5.0
 LOCK_TIMEOUT = 30.0
 NOWAIT_TIMEOUT = 0.1
@@ -96,14 +96,16 @@ class Postgres:
             connection.commit()
 
     @contextmanager
-    def exchange(self, queue: str) -> Iterator[ExchangeTransaction]:
+    def exchange(self, queue: str, waits: bool = True) -> Iterator[ExchangeTransaction]:
         with self._connection() as connection:
             try:
                 with connection.pipeline() as mode:
                     pipeline = Pipeline(connection, mode.sync)
                     pipeline.send(f"BEGIN {_ISOLATION}", None)
                     pipeline.send(self._own_settings(LOCK_TIMEOUT), None)
-                    yield ExchangeTransaction(pipeline, self.address.schema, self.clock, queue)
+                    yield ExchangeTransaction(
+                        pipeline, self.address.schema, self.clock, queue, waits
+                    )
                     pipeline.send("COMMIT", None)
                 pipeline.collect()
             except (psycopg.errors.DeadlockDetected, psycopg.errors.LockNotAvailable) as error:
@@ -218,6 +220,8 @@ class Postgres:
                 f"another transaction has held a lock for {LOCK_TIMEOUT:g} s. If it is this "
                 "program's own, pass its connection as publish(..., connection=)"
             )
+        elif isinstance(error, psycopg.errors.UniqueViolation):
+            cause += " If the store was copied without its sequences, run `thresher migrate`"
         cause = " ".join(cause.split()).rstrip(".")
         return StoreError(f"Cannot use the store {self.name}: {cause}.")
 

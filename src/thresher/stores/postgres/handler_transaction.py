@@ -14,7 +14,7 @@ from psycopg.rows import tuple_row
 from thresher.core.diagnosis import causes
 from thresher.core.errors import StoreError, ThresherError
 from thresher.stores.postgres.connection import AsyncConnection, Connection
-from thresher.stores.postgres.transaction import Execute, PostgresTransaction
+from thresher.stores.postgres.transaction import PLANNER, Execute, PostgresTransaction, set_locally
 from thresher.stores.protocol import Record
 
 _CANNOT_COMMIT = "A handler cannot commit: its writes commit with the batch. Remove the commit"
@@ -92,8 +92,9 @@ class PostgresHandlerTransaction:
 
     def begin_settling(self) -> PostgresTransaction:
         try:
-            # The handler's deferred constraints fail here, before the queue's lock is taken.
-            self._execute("CLOSE thresher_guard; SET CONSTRAINTS ALL IMMEDIATE; RESET ROLE", None)
+            # The handler's deferred constraints fail here, where that is still its own fault.
+            closing = "CLOSE thresher_guard; SET CONSTRAINTS ALL IMMEDIATE; RESET ROLE"
+            self._execute(f"{closing}; {set_locally(**PLANNER)}", None)
         except (psycopg.errors.InvalidCursorName, psycopg.errors.InFailedSqlTransaction) as error:
             raise ThresherError(
                 "The handler returned after its transaction had failed or been rolled back. To go "

@@ -9,8 +9,8 @@ import psycopg
 
 from thresher.clock import Clock
 from thresher.core.messages import Position
-from thresher.stores.postgres.transaction import PostgresTransaction
-from thresher.stores.protocol import Pending, Record
+from thresher.stores.postgres.transaction import PostgresTransaction, lock_number
+from thresher.stores.protocol import Contended, Pending, Record
 
 Cursor = psycopg.Cursor[Any]
 ByScope = dict[str, list[Record]]
@@ -55,17 +55,22 @@ class Pipeline:
 
 
 class ExchangeTransaction(PostgresTransaction):
-    """It begins by asking for the queue's lock, and does not wait for it."""
+    """It begins by asking for the queue's lock, and hears the answer when `now` is read."""
 
-    def __init__(self, pipeline: Pipeline, schema: str, clock: Clock, queue: str) -> None:
+    def __init__(
+        self, pipeline: Pipeline, schema: str, clock: Clock, queue: str, waits: bool
+    ) -> None:
         super().__init__(lambda text, parameters: pipeline.send(text, parameters)(), schema, clock)
         self._pipeline = pipeline
-        self._opening = pipeline.send(self.opening(queue), None)
-        self._now = None
+        lock = "pg_advisory_xact_lock" if waits else "pg_try_advisory_xact_lock"
+        self._locked = pipeline.send(f"SELECT {lock}({lock_number(schema, queue)})", None)
+        self._opening, self._now = pipeline.send(self.opening(None), None), None
 
     @property
     def now(self) -> float:
         if self._now is None:
+            if self._locked() == [(False,)]:
+                raise Contended("Another worker has the queue's lock.")
             self.opened(self._opening())
         return super().now
 

@@ -1,170 +1,165 @@
-"""Leasing a scope's next calls. `pacing.plan` says which kind, and `fresh` forms new batches."""
+"""Leasing a line's next calls. `pacing.plan` says which kind, and `fresh` forms new batches."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 
 from msgspec.structs import replace
 
 from thresher.core.allowance import Charge
 from thresher.core.forming import Builder, NewBatch, still_fits, weights
-from thresher.core.messages import Row, position, repeated_call
+from thresher.core.handlers import AnyHandler
+from thresher.core.messages import FRONT, Position, Row, position, repeated_call
 from thresher.core.ordering import ordered_keys, without
 from thresher.core.policy import pacing, probing, suspects
 from thresher.core.policy.health import batch_size
 from thresher.core.policy.state import Batch, Fate, Health, Kind, Lease, Policy, Scope
 from thresher.stores.protocol import ExchangeTransaction
-from thresher.stores.queue import batches, fresh, healths, keys, leases, rows, states
-from thresher.stores.queue.fresh import Head
-from thresher.stores.queue.limits import Meter, Turn
-from thresher.stores.queue.room import MAX_ROWS, START_WITHIN, Claim, Claimant, Room
+from thresher.stores.queue import batches, fresh, keys, leases, rows, states
+from thresher.stores.queue.limits import Meter
+from thresher.stores.queue.room import (
+    MAX_ROWS,
+    START_WITHIN,
+    Answer,
+    AskAgain,
+    Claimant,
+    Leased,
+    Reason,
+    Room,
+    Wait,
+)
 
 CANARY_RANGE = 100_000  # a random canary is drawn from this many of the newest rows
 
 
-class Claimer:
-    """The claims of one exchange. They are written by `store`."""
+@dataclass
+class Claims:
+    """What the claims of one exchange share, and what they leave for it to store."""
+
+    tx: ExchangeTransaction
+    policy: Policy
+    who: Claimant
+    meter: Meter | None
+    queue_health: Health
+    ids: Iterator[str] = field(default_factory=batches.new_ids)
+    leases: list[Lease] = field(default_factory=list)
+    healths: dict[str, Health] = field(default_factory=dict)  # of the scopes where that changed
+    expired: Counter[str] = field(default_factory=Counter)  # by scope
+    outdated: int = 0  # messages that were settled for their version, with no call
+
+
+def claim(shared: Claims, scope: Scope, head: fresh.Head, most: int, room: Room) -> Answer:
+    """Lease up to `most` calls of a line."""
+    now, queue, policy = shared.tx.now, shared.queue_health, shared.policy
+    if ready := head.rows:
+        full = _may_fill(policy.handler, ready)
+        scope = replace(scope, oldest=ready[0].arrived_at(now), full=full)
+    call = pacing.plan(scope, queue, policy, now)
+    if call is None or call.at > now:
+        at = call.at if call else math.inf
+        is_shared = (queue.throttle or len(queue.run.scopes) > 1) and at == queue.next_try
+        return Wait(Reason.BREAKER if is_shared else Reason.NOT_DUE, at - now)
+    flows = call.kind is Kind.FRESH and pacing.flows_freely(scope, queue, policy, now)
+    if not (flows or room.slots):
+        return Wait(Reason.NO_SLOT)
+    answer = _Claim(shared, scope, call.kind, head, room).make(most if flows else 1)
+    if flows:
+        return answer
+    if isinstance(answer, Wait) and answer.reason is Reason.FILLING and scope.full:
+        # Its rows coalesce to less than a batch after all, so a retry may have their turn.
+        other = claim(shared, replace(scope, full=False), head._replace(rows=None), most, room)
+        return answer if isinstance(other, Wait) and other.reason is Reason.NOT_DUE else other
+    return (
+        Leased(answer.leases, most_calls=answer.most_calls)
+        if isinstance(answer, Leased)
+        else answer
+    )
+
+
+def rows_to_read(handler: AnyHandler, calls: int, room: Room, beside_leases: bool) -> int:
+    """Enough for so many batches, though other calls may have taken some of the keys."""
+    calls = min(calls, max(1, MAX_ROWS // handler.size))
+    if not handler.order_by:
+        return calls * handler.size
+    wanted = min(calls, max(1, room.slots) if handler.size > 1 else calls) * handler.size
+    return wanted + (wanted // 2 if calls > 1 or beside_leases else 0)
+
+
+def _may_fill(handler: AnyHandler, ready: list[Row]) -> bool:
+    size, most = handler.size, handler.max_weight
+    return len(ready) >= size or bool(most and sum(row.weight or 0 for row in ready) >= most)
+
+
+class _Claim:
+    """One claim of a kind of call that is due."""
 
     def __init__(
-        self,
-        tx: ExchangeTransaction,
-        policy: Policy,
-        who: Claimant,
-        queue: Health,
-        meter: Meter | None,
+        self, shared: Claims, scope: Scope, kind: Kind, head: fresh.Head, room: Room
     ) -> None:
-        self.queue_health = queue
-        self._tx = tx
-        self._policy = policy
-        self._handler = policy.handler
-        self._queue = policy.handler.name
-        self._who = who
-        self._meter = meter
-        self._ids = batches.new_ids()
-        self._unstored: list[Sequence[Lease]] = []
-        self._healths: dict[str, Health] = {}
-        self._without_bodies: list[Row] = []
-        # Of the claim in hand:
-        self._scope: Scope
-        self._line: rows.Line
-        self._head: Head
-        self._room: Room
-        self._kind: Kind
-        self._turn: Turn | None
-        self._result: Claim
-
-    def rows_to_read(self, calls: int, room: Room, beside_leases: bool) -> int:
-        """Enough for so many batches, though other calls may have taken some of the keys."""
-        handler = self._handler
-        calls = min(calls, max(1, MAX_ROWS // handler.size))
-        if not handler.order_by:
-            return calls * handler.size
-        wanted = min(calls, max(1, room.slots) if handler.size > 1 else calls) * handler.size
-        return wanted + (wanted // 2 if calls > 1 or beside_leases else 0)
-
-    def claim(self, scope: Scope, head: Head, most: int, room: Room) -> Claim:
-        """Lease up to `most` calls."""
-        now, queue = self._tx.now, self.queue_health
-        if head.rows:
-            scope = replace(scope, oldest=head.rows[0].sort_time, full=self._may_fill(head.rows))
-        call = pacing.plan(scope, queue, self._policy, now)
-        if call is None or call.at > now:
-            at = call.at if call else math.inf
-            shared = queue.throttle or len(queue.run.scopes) > 1
-            return Claim(scope.name, due_in=at - now, held=bool(shared) and at == queue.next_try)
-        self._scope, self._head, self._room, self._kind = scope, head, room, call.kind
+        self._shared, self._scope, self._kind = shared, scope, kind
+        self._head, self._room = head, room
+        self._tx, self._policy, self._handler = shared.tx, shared.policy, shared.policy.handler
         self._line = rows.Line(self._handler, scope.priority, scope.name)
-        result = self._result = Claim(scope.name)
-        flows = call.kind is Kind.FRESH and pacing.flows_freely(scope, queue, self._policy, now)
-        if not (flows or room.slots):
-            return Claim(scope.name, needs_slot=True)
-        most = self._most_at_once(most) if flows else 1
-        self._turn = turn = None
-        if self._meter and call.kind is not Kind.RECOVER:
-            self._turn = turn = self._meter.turn(scope.name, scope.priority)
-            most = turn.calls_left(most)
+        self._size = self._handler.size
+        if self._policy.bisects:
+            self._size = batch_size(scope.health, self._size)
+        meter = None if kind is Kind.RECOVER else shared.meter
+        self._quota = meter.turn(scope.name, scope.priority) if meter else None
+
+    def make(self, most: int) -> Answer:
+        tx, line, room = self._tx, self._line, self._room
+        most = min(most, room.slots + room.ahead)
+        if self._handler.order_by and self._handler.size > 1:
+            # An ordered batch is not leased behind another of its scope, which has its keys.
+            most = min(most, max(room.slots, line.scope not in room.busy))
         if not most:
-            result.more = result.is_new = flows
-        elif flows:
-            self._fresh(most)
-        else:
-            self._one_call()
-            result.more, result.is_new = bool(result.leases), False
-        result.refusal, result.newest = turn.refusal if turn else None, scope.newest
-        if result.ripe_in and scope.full and not (flows or result.again):
-            # Its rows coalesce to less than a batch after all, so a retry may have their turn.
-            other = self.claim(replace(scope, full=False), head._replace(rows=None), most, room)
-            return other if other.leases or other.refusal else result
-        return result
-
-    def store(self) -> int:
-        """Write what has been claimed so far. Returns how many rows it leaves unmarked."""
-        groups, self._unstored = self._unstored, []
-        leases.add(self._tx, groups, self._who.id, self._who.lease)
-        healths.save_scopes(self._tx, self._queue, self._healths)
-        self._healths = {}
-        new = (lease for group in groups if group[0].kind is Kind.FRESH for lease in group)
-        return sum([len(lease.rows) for lease in new])
-
-    def read_missing(self) -> Callable[[], None]:
-        """Large bodies are not needed before the commit, so they share its round trip."""
-        large = {row.seq: row for row in self._without_bodies}
-        bodies = rows.bodies(self._tx, list(large)) if large else dict
-
-        def fill_in() -> None:
-            for seq, body in bodies().items():
-                large[seq].body = body
-
-        return fill_in
-
-    def _one_call(self) -> None:
+            return Wait(Reason.NO_SLOT)
+        if self._quota and not (most := self._quota.calls_left(most)):
+            return self._refusal()
         match self._kind:
             case Kind.FRESH:
-                self._fresh(1)
+                return self._fresh(most)
             case Kind.CANARY:
-                self._canary()
+                return self._canary()
             case Kind.SUSPECT:
-                self._suspects()
+                return self._suspects()
             case Kind.OVERDUE:
-                self._resume_stored(batches.oldest_suspect(self._tx, self._line))
+                return self._resume_stored(batches.oldest_suspect(tx, line))
             case Kind.RESUME:
-                self._resume_stored(batches.next_waiting(self._tx, self._line))
+                return self._resume_stored(batches.next_waiting(tx, line))
             case Kind.RECOVER:
-                self._recover(leases.first_lost(self._tx, self._queue, self._scope.name))
+                return self._recover(leases.first_lost(tx, self._handler.name, line.scope))
 
-    def _may_fill(self, ready: list[Row]) -> bool:
-        size, most = self._handler.size, self._handler.max_weight
-        return len(ready) >= size or bool(most and sum(row.weight or 0 for row in ready) >= most)
+    def _refusal(self) -> Wait:
+        assert self._quota
+        assert self._quota.refusal
+        return self._quota.refusal
 
-    def _most_at_once(self, most: int) -> int:
-        """An ordered batch is not leased behind another of its scope, which has its keys."""
-        handler, room = self._handler, self._room
-        if handler.order_by and handler.size > 1:
-            return min(most, max(room.slots, self._scope.name not in room.busy))
-        return min(most, room.slots + room.ahead)
+    # New batches
 
-    @property
-    def _size(self) -> int:
-        size = self._handler.size
-        return batch_size(self._scope.health, size) if self._policy.bisects else size
-
-    def _fresh(self, most: int) -> None:
-        tx, scope, result, head = self._tx, self._scope, self._result, self._head
+    def _fresh(self, most: int) -> Answer:
+        tx, scope, head = self._tx, self._scope, self._head
         if head.rows is None:
-            head = head._replace(limit=self.rows_to_read(most, self._room, beside_leases=True))
+            head = head._replace(limit=rows_to_read(self._handler, most, self._room, True))
         builder = fresh.build(tx, self._policy, self._line, head, self._size, most)
-        fresh.do_chores(tx, self._line, builder, result)
+        self._do_chores(builder)
         if scope.eager:
             keys.promote_holders(tx, self._line, builder.blocked)
-        new = fresh.ripe(builder, scope, self._policy, tx.now, result)
+        new, ripe_at = fresh.ripe(builder, scope, self._policy, tx.now)
+        if not new and builder.passed_over:
+            return AskAgain()
+        if not new:
+            reason = Reason.FILLING if builder.open.rows or builder.closed else Reason.NOT_DUE
+            return Wait(reason, ripe_at - tx.now, scope.newest)
         has_stored = scope.resume_at is not None or scope.suspect_at is not None
-        result.more = not builder.exhausted or has_stored
-        result.again = not new and bool(builder.passed_over)
-        result.is_new = True
-        self._lease_new(new, builder)
+        # Chores may have put rows back in line, before the first that was read.
+        start = position(head.rows[0]) if head.rows and not builder.passed_over else FRONT
+        return self._lease_new(new, builder, has_stored or not builder.exhausted, start)
 
-    def _canary(self) -> None:
-        tx, random, line = self._tx, self._who.random, self._line
+    def _canary(self) -> Answer:
+        tx, random, line = self._tx, self._shared.who.random, self._line
         # One that has just failed may go again, but a spare call is for the newest message.
         if self._scope.resume_at is not None and tx.now >= self._scope.health.next_try:
             last = batches.failed_last(tx, line, self._scope.health.failure_seq)
@@ -181,58 +176,65 @@ class Claimer:
             return self._canary_ready(random.randrange(ready))
         return self._resume_stored(batches.get(tx, picked.id), newest)
 
-    def _canary_ready(self, skip: int) -> None:
+    def _canary_ready(self, skip: int) -> Answer:
         builder = fresh.build_canary(self._tx, self._line, skip)
-        fresh.do_chores(self._tx, self._line, builder, self._result)
-        self._result.again = not builder.closed
-        self._lease_new(builder.closed, builder)
-        states.hold(self._tx, [row.seq for lease in self._result.leases for row in lease.rows])
+        self._do_chores(builder)
+        if not builder.closed:
+            return AskAgain(None)
+        if isinstance(answer := self._lease_new(builder.closed, builder), Leased):
+            states.hold(self._tx, [row.seq for row in answer.leases[0].rows])
+        return answer
 
-    def _lease_new(self, new: list[NewBatch], builder: Builder) -> None:
-        charges: list[Charge | None] = [None] * len(new)
-        if self._turn:
-            new, charges = self._within_limits(new, self._turn)
-        if not new:
-            return
-        handler, scope, now, new_ids = self._handler, self._scope, self._tx.now, self._ids
-        lease_id, kind, queue = next(new_ids), self._kind, self.queue_health
-        start_by, slots, group = min(now + START_WITHIN, builder.expires_at), self._room.slots, []
+    def _do_chores(self, builder: Builder) -> None:
+        if builder.passed_over:
+            fresh.do_chores(self._tx, self._line, builder)
+            self._shared.expired[self._line.scope] += len(builder.expired)
+            self._shared.outdated += len(builder.outdated)
+
+    def _lease_new(
+        self, new: list[NewBatch], builder: Builder, more: bool = True, head: Position | None = None
+    ) -> Answer:
+        shared, handler, scope, now = self._shared, self._handler, self._scope, self._tx.now
+        lease_id, start_by = next(shared.ids), min(now + START_WITHIN, builder.expires_at)
+        charges: Sequence[Charge | None] = [None] * len(new)
+        if self._quota:
+            (new, charges), more = self._within_limits(new), True
+        group, slots = [], self._room.slots
         for number, formed in enumerate(new):
             members, items = formed.rows, formed.items
-            batch = Batch(
-                repeated_call(members) or next(new_ids), items, 0, len(items), scope.priority
-            )
+            root = repeated_call(members) or next(shared.ids)
+            batch = Batch(root, items, 0, len(items), scope.priority)
             if handler.coalesce_by:
-                members, batch = fresh.take_gathered(
-                    self._tx, self._line, formed, batch, self._result
-                )
-            if kind is Kind.CANARY:
+                members, batch = fresh.take_gathered(self._tx, self._line, formed, batch)
+                shared.expired[scope.name] += len(formed.rows) - len(members)
+            if self._kind is Kind.CANARY:
                 batch = replace(batch, canary=True)
+            # A call that settles in its own transaction must not wait there for another's row.
+            lease_id = next(shared.ids) if handler.connection else lease_id
             lease = Lease(
-                lease_id, self._queue, scope.name, kind, batch, members,
-                ordered_keys(handler, members), now, scope.health, queue,
-                None if number < slots else start_by, charge=charges[number],
+                lease_id, handler.name, scope.name, self._kind,
+                batch, members, ordered_keys(handler, members), now, scope.health,
+                shared.queue_health, None if number < slots else start_by, charge=charges[number],
             )  # fmt: skip
             group.append(lease)
-        self._result.bytes = builder.bytes
-        self._grant(group)
+        return self._grant(Leased(group, more, head, builder.bytes)) if group else self._refusal()
 
-    def _within_limits(
-        self, new: list[NewBatch], turn: Turn
-    ) -> tuple[list[NewBatch], list[Charge | None]]:
+    def _within_limits(self, new: list[NewBatch]) -> tuple[list[NewBatch], list[Charge]]:
+        assert self._quota
         allowed: list[NewBatch] = []
-        charges: list[Charge | None] = []
+        charges = []
         for formed in new:
-            if (charge := turn.take(weights(formed.items, formed.rows), may_cut=True)) is None:
+            if not (charge := self._quota.take(weights(formed.items, formed.rows), may_cut=True)):
                 break
             allowed.append(formed.first(int(charge.cost.items)))
             charges.append(charge)
             if allowed[-1] is not formed:
-                self._result.more = True
                 break
         return allowed, charges
 
-    def _suspects(self) -> None:
+    # Stored batches
+
+    def _suspects(self) -> Answer:
         """The suspect that is due first, and others that are due if it may share its call."""
         tx, policy, line = self._tx, self._policy, self._line
         [first] = batches.due_suspects(tx, line, 1)
@@ -240,56 +242,54 @@ class Claimer:
             return self._resume_stored(first)
         due = batches.due_suspects(tx, line, self._size)
         due = [s for s in due if suspects.may_share(s.batch, s.woken, policy)]
-        batch = suspects.join(
-            [s.batch for s in due], next(self._ids), self._scope.health, policy, tx.now
-        )
+        root, health = next(self._shared.ids), self._scope.health
+        batch = suspects.join([s.batch for s in due], root, health, policy, tx.now)
         if batch.suspect:
             return self._resume([due[0].id], batch)
         found = rows.by_seq(tx, chain.from_iterable(batch.items))()
         order = {row.seq: position(row) for row in found}
         items = sorted(batch.items, key=lambda item: order[item[0]])
-        batch = replace(batch, root=repeated_call(found) or batch.root, items=items)
+        batch = replace(batch, root=repeated_call(found) or root, items=items)
         return self._resume([stored.id for stored in due[: len(items)]], batch)
 
-    def _resume_stored(self, stored: batches.Stored, newest: bool = False) -> None:
-        self._resume([stored.id], stored.batch, newest)
+    def _resume_stored(self, stored: batches.Stored, newest: bool = False) -> Answer:
+        return self._resume([stored.id], stored.batch, newest)
 
-    def _resume(self, ids: list[str], batch: Batch, newest: bool = False) -> None:
+    def _resume(self, ids: list[str], batch: Batch, newest: bool = False) -> Answer:
         """Lease the batch's next call, in place of the stored batches with these ids."""
-        tx, name, seqs = self._tx, self._scope.name, list(chain.from_iterable(batch.items))
-        self._result.most_calls = most_calls = probing.most_calls(batch, self._policy)
+        tx, handler, seqs = self._tx, self._handler, list(chain.from_iterable(batch.items))
+        most_calls = probing.most_calls(batch, self._policy)
         if most_calls is not None and self._room.running >= most_calls:
-            return None
+            return Wait(Reason.CROWDED, most_calls=most_calls)
         read_expired = rows.expired(tx, seqs)
-        stored_keys = rows.keys(tx, seqs)() if self._handler.key_by else {}
-        expired, order = read_expired(), stored_keys if self._handler.order_by else {}
-        if expired or not still_fits(batch.items, stored_keys, self._handler):
+        stored_keys = rows.keys(tx, seqs)() if handler.key_by else {}
+        expired, order = read_expired(), stored_keys if handler.order_by else {}
+        if expired or not still_fits(batch.items, stored_keys, handler):
             return self._form_anew(ids, batch, expired, stored_keys)
         split = probing.Split(batch, None, [])
         if self._kind is Kind.CANARY:
-            split = probing.split_canary(batch, order, newest, self._who.random)
+            split = probing.split_canary(batch, order, newest, self._shared.who.random)
         call = probing.next_call(split.canary, self._scope.health, self._policy, tx.now)
         [lease] = self._stored_calls([call], order)
-        if self._turn:
+        if self._quota:
             called = weights(lease.items, lease.rows)
-            if len(called) > 1 and self._turn.is_too_large(called):
+            if len(called) > 1 and self._quota.is_too_large(called):
                 return self._form_anew(ids, batch, [], stored_keys)
-            lease.charge = self._turn.take(called, may_cut=False)
+            lease.charge = self._quota.take(called, may_cut=False)
             if lease.charge is None:
-                self._result.most_calls = None
-                return None
+                return self._refusal()
         batches.drop(tx, ids)
         states.requeue(tx, split.requeued)
-        batches.add(tx, self._queue, [batches.New(name, split.rest)] if split.rest else [])
-        return self._grant([lease])
+        self._store(split.rest)
+        return self._grant(Leased([lease], most_calls=most_calls))
 
     def _form_anew(
         self, ids: list[str], batch: Batch, expired: list[rows.Expired], stored_keys: dict[int, str]
-    ) -> None:
+    ) -> Answer:
         """A stored batch cannot run as it is. It loses what has expired, or else is broken up."""
         batches.drop(self._tx, ids)
-        self._result.again, self._result.most_calls = True, None
-        fresh.discard(self._tx, self._line, expired, self._result)
+        fresh.discard(self._tx, self._line, expired)
+        self._shared.expired[self._line.scope] += len(expired)
         items = without(batch.items, [row.seq for row in expired])
         if not expired:
             # What fits stays a batch. Otherwise, while workers with different options run side by
@@ -298,48 +298,42 @@ class Claimer:
             if items == batch.items or not still_fits(items, stored_keys, self._handler):
                 items = []
             states.requeue(self._tx, list(chain.from_iterable(batch.items[len(items) :])))
-        if items:
-            rest = batch.only(items)
-            batches.add(self._tx, self._queue, [batches.New(self._scope.name, rest)])
+        self._store(batch.only(items) if items else None)
+        return AskAgain(None)
 
-    def _recover(self, lost: leases.Stored) -> None:
+    def _store(self, batch: Batch | None) -> None:
+        if batch:
+            batches.add(self._tx, self._handler.name, [batches.New(self._line.scope, batch)])
+
+    def _recover(self, lost: leases.Stored) -> Answer:
         """Take over all of a lost lease's calls, to judge them. None of them is made."""
         tx, seqs = self._tx, [seq for batch in lost.calls for item in batch.items for seq in item]
-        leases.drop(tx, [lost.id])
-        states.hold(tx, seqs if lost.unmarked else [])
+        leases.drop_lost(tx, self._handler.name, [lost])
         order = rows.keys(tx, seqs)() if self._handler.order_by else {}
-        # A call that format 1 leased has no count.
-        calls = [
-            batch
-            if batch.count
-            else probing.next_call(batch, self._scope.health, self._policy, tx.now)
-            for batch in lost.calls
-        ]
-        group = self._stored_calls(calls, order, lost.fate or Fate.CRASHED)
-        self._grant(group)
+        group = self._stored_calls(lost.calls, order, lost.fate or Fate.CRASHED)
+        return self._grant(Leased(group)) if group else AskAgain(None)
 
     def _stored_calls(
         self, calls: list[Batch], order: dict[int, str], fate: Fate = Fate.CRASHED
     ) -> list[Lease]:
-        tx, scope, lease_id, group = self._tx, self._scope, next(self._ids), []
+        tx, scope, lease_id, group = self._tx, self._scope, next(self._shared.ids), []
         called = [[seq for item in batch.items[: batch.count] for seq in item] for batch in calls]
         found = {row.seq: row for row in rows.by_seq(tx, chain.from_iterable(called))()}
         for batch, seqs in zip(calls, called, strict=True):
             members = sorted(map(found.__getitem__, seqs), key=position)
             lease = Lease(
-                lease_id, self._queue, scope.name, self._kind, batch, members, order, tx.now,
-                scope.health, self.queue_health, None, fate=fate,
+                lease_id, self._handler.name, scope.name, self._kind, batch, members, order, tx.now,
+                scope.health, self._shared.queue_health, None, fate=fate,
             )  # fmt: skip
             group.append(lease)
         return group
 
-    def _grant(self, group: list[Lease]) -> None:
-        scope = self._scope
-        health, self.queue_health = pacing.began(
-            scope, self.queue_health, self._kind, self._policy, self._tx.now, self._who.random
+    def _grant(self, answer: Leased) -> Leased:
+        shared, scope = self._shared, self._scope
+        health, shared.queue_health = pacing.began(
+            scope, shared.queue_health, self._kind, self._policy, self._tx.now, shared.who.random
         )
         if health != scope.health:
-            self._healths[scope.name] = health
-        self._without_bodies += [row for lease in group for row in lease.rows if row.body is None]
-        self._unstored.append(group)
-        self._result.leases = group
+            shared.healths[scope.name] = health
+        shared.leases += answer.leases
+        return answer

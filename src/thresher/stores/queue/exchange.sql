@@ -1,6 +1,3 @@
 -- name: queue_facts
-SELECT ({queue_health}), ({count_unmarked}), (
-    SELECT wake_at FROM thresher_messages
-    WHERE queue = :queue AND wake_at IS NOT NULL ORDER BY wake_at LIMIT 1
-), {is_prioritized}
-FROM (SELECT CAST(:queue AS text) AS value) AS q
+SELECT ({queue_health}), ({count_unmarked}), ({first_timer}), ({next_priority})
+FROM (SELECT CAST(:queue AS text) AS queue, 101 AS priority) AS q

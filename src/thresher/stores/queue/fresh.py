@@ -1,5 +1,6 @@
 """New batches for a claim: which ready rows make them, and what becomes of those passed over."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 from operator import attrgetter
@@ -15,7 +16,6 @@ from thresher.core.policy import pacing
 from thresher.core.policy.state import Batch, Policy, Scope
 from thresher.stores.protocol import ExchangeTransaction, Transaction
 from thresher.stores.queue import ending, gather, keys, rows, states
-from thresher.stores.queue.room import Claim
 from thresher.stores.queue.rows import Line
 
 _hold = attrgetter("hold")
@@ -67,53 +67,44 @@ def build_canary(tx: Transaction, line: Line, skip: int) -> Builder:
 
 
 def ripe(
-    builder: Builder, scope: Scope, policy: Policy, now: float, claim: Claim
-) -> list[NewBatch]:
-    """The batches that are full, or have waited long enough. If none has, the claim learns when."""
+    builder: Builder, scope: Scope, policy: Policy, now: float
+) -> tuple[list[NewBatch], float]:
+    """The batches that are full, or have waited long enough, and when the next will have."""
     handler, formed = policy.handler, builder.closed
     sure = 0 if handler.debounce else len(formed)
     if builder.exhausted and builder.open.rows:
         formed = [*formed, builder.open]
     if handler.debounce and handler.coalesce_by:  # only keys that are due have joined
-        if builder.ripe_at and not formed:
-            claim.due_in = builder.ripe_at - now
-        return formed
+        return formed, builder.ripe_at or math.inf
     for count, batch in islice(enumerate(formed), sure, None):
-        oldest = min([row.sort_time for row in batch.rows])
+        oldest = min(batch.rows, key=position).arrived_at(now)
         at = pacing.ripe_at(replace(scope, oldest=oldest, full=builder.open_is_full), policy, now)
         if at > now:
-            claim.ripe_in = None if count else at - now
-            return formed[:count]
-    return formed
+            return formed[:count], at
+    return formed, math.inf
 
 
-def do_chores(tx: Transaction, line: Line, builder: Builder, claim: Claim) -> None:
+def do_chores(tx: Transaction, line: Line, builder: Builder) -> None:
     """Deal with what was passed over. A few blocked rows are cheaper to read past again."""
-    if not builder.passed_over:
-        return
     taken = sum([len(batch.rows) for batch in builder.closed])
     if builder.exhausted or 4 * len(builder.blocked) > taken:
         states.block(tx, [row.seq for row in builder.blocked])
     keys.unblock(tx, line.handler, line.scope, builder.orphaned_keys)
-    discard(tx, line, builder.expired, claim)
+    discard(tx, line, builder.expired)
     if builder.promoting:
         keys.promote(tx, line, builder.promoting)
     if outdated := builder.outdated:
         ending.count_as_handled(tx, line.handler.name, outdated)
         keys.unblock(tx, line.handler, line.scope, [row.key for row in outdated])
-        claim.outdated += len(outdated)
 
 
-def discard(
-    tx: Transaction, line: Line, expired: Sequence[Row | rows.Expired], claim: Claim
-) -> None:
+def discard(tx: Transaction, line: Line, expired: Sequence[Row | rows.Expired]) -> None:
     ending.drop(tx, line.handler.name, expired, "it expired")
     keys.unblock(tx, line.handler, line.scope, [row.key for row in expired])
-    claim.expired += len(expired)
 
 
 def take_gathered(
-    tx: Transaction, line: Line, formed: NewBatch, batch: Batch, claim: Claim
+    tx: Transaction, line: Line, formed: NewBatch, batch: Batch
 ) -> tuple[list[Row], Batch]:
     """Make a coalesced batch's rows ready, as are all of a new lease's. Some were blocked, or were
     suspects. Gives them in queue order, and the batch with those suspects' records."""
@@ -122,7 +113,7 @@ def take_gathered(
         suspicions = keys.replace_suspects(tx, line.handler.name, line.scope, formed)
         states.requeue(tx, [row.seq for row in members])
         expired = [row for row in members if row.has_expired(tx.now)]
-        discard(tx, line, [replace(row, key=None) for row in expired], claim)
+        discard(tx, line, [replace(row, key=None) for row in expired])
         items = without(formed.items, [row.seq for row in expired])
         members = [row for row in members if not row.has_expired(tx.now)]
         batch = replace(batch, items=items, suspicions=suspicions)

@@ -26,7 +26,7 @@ from thresher.core.messages import Hold, Row, position
 from thresher.core.policy.state import Batch, Suspicion
 from thresher.core.settlement import Settlement
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue import batches, letters, rows, states, versions
+from thresher.stores.queue import batches, letters, rows, states
 
 MOST_PROMOTED = 100  # stored batches that one claim looks through
 
@@ -118,35 +118,36 @@ def replace_suspects(
     }
 
 
-def prepare_release(
-    tx: Transaction, handler: AnyHandler, settlements: Sequence[Settlement]
-) -> Callable[[Sequence[Settlement]], set[str]]:
-    """Returns what lets the keys of settled calls move on, and names the scopes that it unblocks.
+def trouble(
+    tx: Transaction, queue: str, settlements: Sequence[Settlement]
+) -> Callable[[], tuple[set[str], set[str]]]:
+    """Of these calls' scopes, those with blocked rows, and those with letters to supersede.
 
-    It does so whatever the handler's options are now, because earlier ones may have blocked rows.
+    It asks whatever the handler's options are now, because earlier ones may have blocked rows.
     """
     scopes = {s.lease.scope for s in settlements for row in s.lease.rows if row.key is not None}
-    found = tx.send("key_trouble", queue=handler.name, scopes=list(scopes)) if scopes else list
+    found = tx.send("key_trouble", queue=queue, scopes=list(scopes)) if scopes else list
+    return lambda: (
+        {s for s, blocked, _ in found() if blocked},
+        {s for s, _, dead in found() if dead},
+    )
 
-    def release(settled: Sequence[Settlement]) -> set[str]:
-        blocked = {scope for scope, has_blocked, _ in found() if has_blocked}
-        dead = {scope for scope, _, has_dead in found() if has_dead}
-        freed: dict[str, set[str | None]] = defaultdict(set)
-        superseding: dict[str, list[Row]] = defaultdict(list)
-        for settlement in settled if scopes else ():
-            scope = settlement.lease.scope
-            if scope in blocked:
-                freed[scope] |= _freed_keys(handler, settlement)
-            if handler.coalesce_by and (scope in dead or settlement.letters):
-                superseding[scope] += _superseding(settlement)
-        if handler.version_by:
-            versions.remember(tx, handler.name, settled)
-        for scope, keys in freed.items():
-            unblock(tx, handler, scope, keys)
-        letters.supersede(tx, handler, superseding)
-        return set(freed)
 
-    return release
+def release(tx: Transaction, handler: AnyHandler, settled: Sequence[Settlement]) -> set[str]:
+    """Let the keys of these calls move on. Gives their scopes."""
+    freed: dict[str, set[str | None]] = defaultdict(set)
+    for settlement in settled:
+        freed[settlement.lease.scope] |= _freed_keys(handler, settlement)
+    for scope, keys in freed.items():
+        unblock(tx, handler, scope, keys)
+    return set(freed)
+
+
+def supersede(tx: Transaction, handler: AnyHandler, settled: Sequence[Settlement]) -> None:
+    superseding: dict[str, list[Row]] = defaultdict(list)
+    for settlement in settled:
+        superseding[settlement.lease.scope] += _superseding(settlement)
+    letters.supersede(tx, handler, superseding)
 
 
 def _freed_keys(handler: AnyHandler, settlement: Settlement) -> set[str | None]:

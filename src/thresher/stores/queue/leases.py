@@ -10,7 +10,8 @@ read past them. Most are deleted from there. They are marked as held only once t
 import os
 import socket
 from collections.abc import Callable, Container, Iterable, Sequence
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -37,7 +38,7 @@ class Stored(NamedTuple):
 
     @property
     def calls(self) -> list[Batch]:
-        return list(map(_decode_batch, self.listed.values()))
+        return [batch for batch in map(_decode_batch, self.listed.values()) if batch.items]
 
 
 class _New(Struct, gc=False):
@@ -69,10 +70,10 @@ class _Rest(Struct, gc=False):
     calls: str
 
 
-def add(tx: Transaction, groups: Iterable[Sequence[Lease]], owner: str, seconds: float) -> None:
-    """Store each group of leases, which share an id, as one row."""
+def add(tx: Transaction, new: Iterable[Lease], owner: str, seconds: float) -> None:
+    """Those that share an id become one row."""
     records = []
-    for group in groups:
+    for _, (*group,) in groupby(new, attrgetter("id")):
         last = group[-1]
         batch, is_new = last.batch, last.kind is Kind.FRESH
         accounts = last.charge and last.charge.concurrent
@@ -114,6 +115,33 @@ def save(tx: Transaction, found: Iterable[Stored]) -> None:
     tx.send_many("shrink_leases", rests)
 
 
+def shrink(tx: Transaction, lease: Lease, rest: Batch) -> Callable[[], bool]:
+    """Leave only these items in a lease of one call. Gives False if the lease is lost.
+
+    It takes the lock of the lease's row, so nobody takes that over until the transaction ends.
+    """
+    members, calling, _, unmarked, calls = _list_calls([rest], lease.kind is Kind.FRESH)
+    found = tx.send(
+        "shrink_lease",
+        id=lease.id,
+        members=members,
+        calling=calling,
+        unmarked=unmarked,
+        calls=calls,
+    )
+    return lambda: bool(found())
+
+
+def drop_lost(tx: Transaction, queue: str, lost: Sequence[Stored]) -> None:
+    """Fence their workers, and hold their rows. The caller must give those a batch or a lease."""
+    drop(tx, [lease.id for lease in lost])
+    calls = [batch for lease in lost if lease.unmarked for batch in lease.calls]
+    states.hold(tx, [seq for batch in calls for item in batch.items for seq in item])
+    # Rows may have ended in their handler's transaction, with no exchange to let their keys go on.
+    for scope in {lease.scope for lease in lost if not any(call.whole for call in lease.calls)}:
+        states.unblock_all(tx, queue, scope)
+
+
 def drop(tx: Transaction, ids: list[str]) -> None:
     if ids:
         tx.send("drop_leases", ids=ids)
@@ -122,8 +150,8 @@ def drop(tx: Transaction, ids: list[str]) -> None:
 def mark(tx: Transaction, queue: str) -> None:
     """Take the rows of the queue's unmarked leases out of the ready index."""
     listed = [seqs for (seqs,) in tx.run("unmarked_lists", queue=queue)]
+    tx.send("mark_leases", queue=queue)  # leases before rows, as a handler's transaction locks them
     states.hold(tx, list(chain.from_iterable(map(_decode_seqs, listed))))
-    tx.send("mark_leases", queue=queue)
 
 
 def any_ahead(tx: Transaction, queue: str) -> bool:

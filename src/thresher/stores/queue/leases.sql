@@ -35,6 +35,13 @@ FROM RECORDS(
 ) AS r
 WHERE l.id = r.id
 
+-- name: shrink_lease
+UPDATE thresher_leases
+SET members = :members, calling = :calling, calls = :calls,
+    unmarked = CASE WHEN unmarked IS NOT NULL THEN :unmarked END
+WHERE id = :id AND fate IS NULL
+RETURNING 1
+
 -- name: drop_leases
 DELETE FROM thresher_leases WHERE id IN TEXTS(:ids)
 

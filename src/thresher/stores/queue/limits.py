@@ -18,7 +18,7 @@ from thresher.core.keys import decode_scope
 from thresher.core.limits import Limit
 from thresher.core.policy.state import Lease
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue.room import Refusal
+from thresher.stores.queue.room import Reason, Wait
 
 
 class _Use(Struct):
@@ -155,7 +155,7 @@ class Turn:
     """A scope asks its limits for calls of one priority. `refusal` is set if it must wait."""
 
     def __init__(self, meter: Meter, accounts: list[Account], new: Waiter) -> None:
-        self.refusal: Refusal | None = None
+        self.refusal: Wait | None = None
         self._meter, self._accounts, self._now = meter, accounts, new.since
         self._new = new
         self._whole = Cost(*map(min, zip(*[a.whole for a in accounts], strict=True)))
@@ -212,7 +212,8 @@ class Turn:
         asker, now = self._asker, self._now
         short = [a for a in self._accounts if not cost.is_within(a.left(asker))] or self._accounts
         until, last = max((a.free_at(cost, asker, now), n) for n, a in enumerate(short))
-        self.refusal = Refusal(until - now, short[last].limit.per_tenant)
+        reason = Reason.TENANT_LIMIT if short[last].limit.per_tenant else Reason.LIMIT
+        self.refusal = Wait(reason, until - now)
         if sibling := self._siblings.get(short[last].name):
             # A tenant has one place in line. It goes to the group that needs the most.
             if cost.is_within(Cost(1, sibling.items, sibling.weight)):

@@ -1,12 +1,13 @@
-"""What a worker asks of a claim, and what it gets."""
+"""What a worker asks of a claim, and the three ways in which a claim answers."""
 
-import math
 from collections.abc import Container, Sequence
+from enum import Enum, auto
 from random import Random
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from thresher.core.messages import FRONT, Position
 from thresher.core.policy.state import Lease
 
 MAX_ROWS = 5_000  # read in one round of claims, unless one batch needs more
@@ -20,34 +21,49 @@ class Claimant(NamedTuple):
     random: Random
 
 
-class Refusal(NamedTuple):
-    seconds: float
-    per_tenant: bool  # or else it holds for the handler's other scopes too
+class Turn(NamedTuple):
+    """The lines of one priority that are to be claimed from, in order."""
+
+    priority: int
+    # By scope, where to read ready rows from. None if the next call is probably no new batch.
+    heads: dict[str, Position | None]
+    calls_each: int
+    trusted: Container[str] = ()  # the scopes whose calls this worker has lately seen pass
+    eager: bool = False  # a lower priority has a call due
 
 
-class Claim(Struct):
-    """What came of asking one scope for calls."""
-
-    scope: str
-    leases: Sequence[Lease] = ()
+class Leased(Struct, gc=False):
+    leases: Sequence[Lease]
+    more: bool = True  # the line may have another call at once
+    head: Position | None = None  # for its next turn
     bytes: int = 0
-    expired: int = 0
-    outdated: int = 0  # messages that were settled for their version, with no call
-    more: bool = False  # it may have another call at once
-    is_new: bool = False  # that would probably be a new batch, with no pace to keep
-    again: bool = False  # there was work to do first
-    needs_slot: bool = False  # its next call may not be leased ahead
-    most_calls: int | None = None  # its next call, or its lease, allows the process no more
-    due_in: float = math.inf  # seconds until its next call
-    held: bool = False  # it waits for its handler's breaker or throttle
-    ripe_in: float | None = None  # rows wait, but they do not make a batch yet
-    newest: float | None = None  # with `ripe_in`, the sort time of the last of those rows
-    refusal: Refusal | None = None  # it waits for a limit
+    most_calls: int | None = None  # while this runs, the process may hold no more
 
-    @property
-    def stops_others(self) -> bool:
-        """Whether the handler's other scopes would have to wait as well."""
-        return self.held or (self.refusal is not None and not self.refusal.per_tenant)
+
+class Reason(Enum):
+    NOT_DUE = auto()  # as a scan can tell too
+    FILLING = auto()  # its rows make no full batch, though there may be enough of them
+    TENANT_LIMIT = auto()
+    LIMIT = auto()  # this holds for the handler's other lines too
+    BREAKER = auto()  # so does the handler's breaker or throttle, for most of them
+    NO_SLOT = auto()  # its next call may not be leased ahead
+    CROWDED = auto()  # its next call has been under crashes, and must run beside fewer
+
+
+class Wait(Struct, gc=False):
+    reason: Reason
+    seconds: float = 0
+    newest: float | None = None  # with FILLING, when the last of those rows arrived
+    most_calls: int = 0  # with CROWDED
+
+
+class AskAgain(Struct, gc=False):
+    """There was work to do first, such as blocking rows or discarding them."""
+
+    head: Position | None = FRONT
+
+
+Answer = Leased | Wait | AskAgain
 
 
 class Room(Struct):
@@ -55,7 +71,7 @@ class Room(Struct):
 
     slots: int  # to start at once
     ahead: int = 0  # to wait for a slot
-    running: int = 0  # the calls that its process holds already
+    running: float = 0  # the calls that its process holds already
     busy: Container[str] = ()  # scopes that must not be leased ahead
     bytes: int = 0
 
@@ -63,13 +79,15 @@ class Room(Struct):
     def is_used_up(self) -> bool:
         return self.slots + self.ahead <= 0
 
-    def take(self, claim: Claim) -> None:
-        count = len(claim.leases)
-        ahead = sum([lease.start_by is not None for lease in claim.leases]) if self.ahead else 0
-        self.slots, self.ahead = max(0, self.slots - count + ahead), self.ahead - ahead
-        self.running += count
-        self.bytes += claim.bytes
-        if claim.most_calls:
-            self.slots = 0
-        if claim.most_calls or claim.needs_slot or self.bytes > MAX_BYTES_AHEAD:
+    def take(self, answer: Answer) -> None:
+        if isinstance(answer, Leased):
+            count = len(answer.leases)
+            ahead = sum([lease.start_by is not None for lease in answer.leases])
+            self.slots, self.ahead = max(0, self.slots - count + ahead), self.ahead - ahead
+            self.running += count
+            self.bytes += answer.bytes
+        if not isinstance(answer, AskAgain) and answer.most_calls:
+            self.slots = self.ahead = 0
+        needs_slot = isinstance(answer, Wait) and answer.reason is Reason.NO_SLOT
+        if needs_slot or self.bytes > MAX_BYTES_AHEAD:
             self.ahead = 0

@@ -6,6 +6,10 @@ last_call, length(body) + coalesce(length(headers), 0)
 -- The fields of `Row`. A large body is read later, once its row is known to be in a batch.
 {row_columns_but_body}, CASE WHEN length(body) <= 16384 THEN body END
 
+-- name: arrived_at
+-- As `Row.arrived_at`.
+CASE WHEN place <= NOW() + 1 THEN place WHEN sent_at <= NOW() + 1 THEN sent_at ELSE 0 END
+
 -- name: in_line
 queue = :queue AND priority = :priority AND scope = :scope AND state = 'ready'
 

@@ -1,51 +1,33 @@
 -- ORDER BY ... LIMIT 1 stands where min() would: with no statistics, PostgreSQL scans for a min().
 
--- name: is_prioritized
--- Whether the queue `q.value` has work of another priority than 0.
-coalesce(
-    (SELECT priority FROM thresher_messages WHERE queue = q.value AND state = 'ready'
-        AND priority > 0 ORDER BY priority LIMIT 1),
-    (SELECT priority FROM thresher_messages WHERE queue = q.value AND state = 'ready'
-        AND priority < 0 ORDER BY priority DESC LIMIT 1),
-    (SELECT priority FROM thresher_batches WHERE queue = q.value AND priority <> 0
-        ORDER BY priority LIMIT 1)
-) IS NOT NULL
+-- name: next_priority
+-- Of the ready rows and stored batches of `q.queue`, the highest that is below `q.priority`.
+SELECT max(priority) FROM (
+    SELECT (SELECT priority FROM thresher_messages
+        WHERE queue = q.queue AND state = 'ready' AND priority < q.priority
+        ORDER BY priority DESC LIMIT 1) AS priority
+    UNION ALL
+    SELECT (SELECT priority FROM thresher_batches WHERE queue = q.queue AND priority < q.priority
+        ORDER BY priority DESC LIMIT 1)
+) AS found
+
+-- name: first_timer
+SELECT wake_at FROM thresher_messages WHERE queue = q.queue AND wake_at IS NOT NULL
+ORDER BY wake_at LIMIT 1
 
 -- name: queue_states
--- For each queue: its health, whether it has anything to look at, and its next timer.
-SELECT q.value, NOW(),
-    (SELECT health FROM thresher_queues WHERE queue = q.value),
-    (SELECT scope FROM thresher_messages WHERE queue = q.value AND priority = 0 AND state = 'ready'
-        ORDER BY scope LIMIT 1) IS NOT NULL
-        OR (SELECT scope FROM thresher_batches WHERE queue = q.value
-            ORDER BY scope LIMIT 1) IS NOT NULL
-        OR (SELECT scope FROM thresher_leases WHERE queue = q.value AND fate IS NOT NULL
-            ORDER BY scope LIMIT 1) IS NOT NULL,
-    (SELECT wake_at FROM thresher_messages WHERE queue = q.value AND wake_at IS NOT NULL
-        ORDER BY wake_at LIMIT 1),
-    {is_prioritized}
-FROM EACH(:queues) AS q
-
--- name: priorities
--- Those of the ready rows and the stored batches. It hops as `with_rows` does.
-WITH RECURSIVE of_rows (priority) AS (
-    SELECT CAST(:below_all AS integer)
+-- For each queue, a row for each priority that has work, and then one that has none. It hops as
+-- `with_rows` does.
+WITH RECURSIVE q (queue, priority) AS (
+    SELECT CAST(value AS text), 101 FROM EACH(:queues)
     UNION ALL
-    SELECT (SELECT priority FROM thresher_messages
-        WHERE queue = :queue AND state = 'ready' AND priority > of_rows.priority
-        ORDER BY priority LIMIT 1)
-    FROM of_rows WHERE priority IS NOT NULL
-), of_batches (priority) AS (
-    SELECT CAST(:below_all AS integer)
-    UNION ALL
-    SELECT (SELECT priority FROM thresher_batches
-        WHERE queue = :queue AND priority <> 0 AND priority > of_batches.priority
-        ORDER BY priority LIMIT 1)
-    FROM of_batches WHERE priority IS NOT NULL
+    SELECT queue, ({next_priority}) FROM q WHERE priority IS NOT NULL
 )
-SELECT priority FROM of_rows WHERE priority > :below_all
-UNION ALL
-SELECT priority FROM of_batches WHERE priority > :below_all
+SELECT queue, priority, NOW(), (SELECT health FROM thresher_queues WHERE queue = q.queue),
+    ({first_timer}),
+    (SELECT scope FROM thresher_leases WHERE queue = q.queue AND fate IS NOT NULL
+        ORDER BY scope LIMIT 1) IS NOT NULL
+FROM q WHERE coalesce(priority, 0) < 101
 
 -- name: free_rows_of_s
 FROM thresher_messages
@@ -70,7 +52,7 @@ SELECT scope FROM thresher_leases WHERE queue = :queue AND fate IS NOT NULL
 -- spares every scope its look-ups in a queue that has no trouble.
 SELECT s.scope, s.health, s.oldest,
     CASE WHEN :with_newest OR s.health IS NOT NULL THEN
-        (SELECT place {free_rows_of_s} ORDER BY place DESC LIMIT 1)
+        (SELECT {arrived_at} {free_rows_of_s} ORDER BY place DESC, seq DESC LIMIT 1)
     END,
     -- Counting is the costly part, and rows that have waited long enough need no count.
     CASE
@@ -94,7 +76,9 @@ SELECT s.scope, s.health, s.oldest,
 FROM (
     SELECT s.scope,
         (SELECT health FROM thresher_scopes WHERE queue = :queue AND scope = s.scope) AS health,
-        CASE WHEN :with_rows THEN (SELECT place {free_rows_of_s} ORDER BY place LIMIT 1) END AS oldest
+        CASE WHEN :with_rows THEN
+            (SELECT {arrived_at} {free_rows_of_s} ORDER BY place LIMIT 1)
+        END AS oldest
     FROM names AS s
     LIMIT 1000000 OFFSET 0  -- keeps the planner from running each subquery once per mention
 ) AS s

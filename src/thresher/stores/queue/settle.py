@@ -1,6 +1,6 @@
 """Recording verdicts: every member's fate and the follow-up messages, for many calls at once."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import chain
 
 from msgspec import Struct, field
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Draft
+from thresher.core.ordering import without
 from thresher.core.policy import health
 from thresher.core.policy.state import WELL, Health
 from thresher.core.replies import is_request
@@ -21,8 +22,10 @@ from thresher.stores.queue import (
     keys,
     leases,
     letters,
+    publish,
     replies,
     states,
+    versions,
 )
 
 
@@ -33,6 +36,50 @@ class Settled(Struct):
     # The scopes that this has given more to do, and whether that is only ready rows.
     stirred: dict[str, bool] = field(default_factory=dict)
     unmarked_left: int = 0  # by how many rows the unmarked leases have shrunk
+
+
+class LeaseLost(Exception):
+    """Another worker has taken the call. Nothing was recorded."""
+
+
+def commit_with_handler(tx: Transaction, handler: AnyHandler, settlement: Settlement) -> None:
+    """Record what must commit with a handler's own writes: the rows that end, and the follow-ups.
+
+    It does not take the queue's lock. The call's lease stays, without those rows, and the next
+    exchange records the rest. Should the worker die first, the lease is lost like any other.
+    """
+    batch = settlement.lease.batch
+    items = without(batch.items, [row.seq for row in settlement.ended_rows()])
+    is_held = leases.shrink(tx, settlement.lease, replace(batch.only(items), count=len(items)))
+    _end(tx, handler, [settlement], {settlement.lease.scope})
+    store_follow_ups = publish.begin_insert(tx, settlement.follow_ups)
+    if not is_held():
+        raise LeaseLost
+    store_follow_ups()
+
+
+def _end(
+    tx: Transaction, handler: AnyHandler, settled: list[Settlement], with_letters: Container[str]
+) -> None:
+    """Take out the rows that these calls have ended. Only some scopes have dead letters."""
+    letters.add_settled(tx, [s for s in settled if s.letters])
+    ended = list(chain.from_iterable([s.ended_rows() for s in settled]))
+    states.remove(tx, [row.seq for row in ended])
+    if with_ids := [row for row in ended if row.dedupe_key]:
+        handled = set(chain.from_iterable([s.verdict.handled for s in settled]))
+        dedupe_keys: dict[bool, list[str]] = {True: [], False: []}
+        for row in with_ids:
+            dedupe_keys[row.seq in handled].append(row.dedupe_key or "")
+        ids.settle(tx, handler.name, dedupe_keys[True])
+        ids.forget(tx, handler.name, dedupe_keys[False])
+        if any(is_request(row.dedupe_key) for row in with_ids):
+            replies.add_settled(tx, settled)
+    if handler.version_by:
+        versions.remember(tx, handler.name, settled)
+    if handler.coalesce_by:
+        keys.supersede(
+            tx, handler, [s for s in settled if s.letters or s.lease.scope in with_letters]
+        )
 
 
 class Settler:
@@ -46,7 +93,7 @@ class Settler:
         self._settlements = settlements
         self._leases = leases.read(tx, {s.lease.id for s in settlements})
         self._healths = healths.of_scopes(tx, handler.name, {s.lease.scope for s in settlements})
-        self._release_keys = keys.prepare_release(tx, handler, settlements)
+        self._key_trouble = keys.trouble(tx, handler.name, settlements)
 
     def settle(self, queue: Health) -> Settled:
         """`queue` is the handler's health. The caller saves what becomes of it."""
@@ -59,13 +106,17 @@ class Settler:
             for s, change in zip(settled, changes, strict=True)
             if len(s.verdict.handled) < len(s.lease.rows) or s.verdict.batches
         ]
-        letters.add_settled(self._tx, [s for s, _ in troubled if s.letters])
-        self._remove(settled)
+        with_blocked, with_letters = self._key_trouble()
+        uncommitted = [s for s in settled if not s.committed]
+        _end(self._tx, self._handler, uncommitted, with_letters)
         self._keep(troubled, result)
         failures.record(self._tx, self._handler.name, [s for s, _ in troubled])
         self._wake_suspects(settled, changes)
-        result.stirred = dict.fromkeys(self._release_keys(settled), True) | result.stirred
-        result.follow_ups = [draft for s in settled for draft in s.follow_ups]
+        freed = keys.release(
+            self._tx, self._handler, [s for s in settled if s.lease.scope in with_blocked]
+        )
+        result.stirred = dict.fromkeys(freed, True) | result.stirred
+        result.follow_ups = [draft for s in uncommitted for draft in s.follow_ups]
         in_order = iter(changes)
         result.changes = [next(in_order) if is_valid else None for is_valid in valid]
         return result
@@ -103,19 +154,6 @@ class Settler:
         healths.save_scopes(self._tx, self._handler.name, changed)
         result.queue = queue
         return changes
-
-    def _remove(self, settled: list[Settlement]) -> None:
-        ended = list(chain.from_iterable([s.ended_rows() for s in settled]))
-        states.remove(self._tx, [row.seq for row in ended])
-        if with_ids := [row for row in ended if row.dedupe_key]:
-            handled = set(chain.from_iterable([s.verdict.handled for s in settled]))
-            dedupe_keys: dict[bool, list[str]] = {True: [], False: []}
-            for row in with_ids:
-                dedupe_keys[row.seq in handled].append(row.dedupe_key or "")
-            ids.settle(self._tx, self._handler.name, dedupe_keys[True])
-            ids.forget(self._tx, self._handler.name, dedupe_keys[False])
-            if any(is_request(row.dedupe_key) for row in with_ids):
-                replies.add_settled(self._tx, settled)
 
     def _keep(self, troubled: list[tuple[Settlement, HealthChange]], result: Settled) -> None:
         """Store what is left of the calls' batches."""

@@ -89,6 +89,12 @@ def unblock(tx: Transaction, queue: str, scope: str, keys: Iterable[str], total:
     tx.send("unblock", queue=queue, scope=scope, keys=list(keys), total=total)
 
 
+def unblock_all(tx: Transaction, queue: str, scope: str) -> None:
+    """Make ready the oldest blocked row of each key. One that must still wait is blocked again."""
+    if keys := [key for (key,) in tx.run("all_blocked_keys", queue=queue, scope=scope)]:
+        unblock(tx, queue, scope, keys, len(keys))
+
+
 def remove(tx: Transaction, seqs: list[int]) -> None:
     if seqs:
         tx.send("remove", seqs=seqs)

@@ -35,5 +35,9 @@ SELECT keys.value AS key FROM EACH(:keys) AS keys WHERE (
     ORDER BY place, seq LIMIT 1
 ) IS NOT NULL
 
+-- name: all_blocked_keys
+SELECT key FROM thresher_messages WHERE queue = :queue AND scope = :scope AND state = 'blocked'
+GROUP BY key
+
 -- name: remove
 DELETE FROM thresher_messages WHERE seq IN INTS(:seqs)

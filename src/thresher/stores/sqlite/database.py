@@ -93,7 +93,7 @@ class SQLite:
         except (sqlite3.Error, OSError) as error:
             raise self.explain(error) from error
 
-    def exchange(self, queue: str) -> AbstractContextManager[SQLiteTransaction]:
+    def exchange(self, queue: str, waits: bool = True) -> AbstractContextManager[SQLiteTransaction]:
         return self.write()
 
     def publish(
