@@ -56,8 +56,9 @@ class Proxy:
                         continue
                     server = socket.create_connection(self._target)
                     self._sockets += [client, server]
+                    for end in (client, server):  # while no cut can close them
+                        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for pair in ((client, server), (server, client)):
-                    pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=_copy, args=(*pair, self._flowing), daemon=True).start()
 
 

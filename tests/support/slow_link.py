@@ -14,11 +14,6 @@ class SlowLink(Proxy):
         self.round_trip = round_trip
         self._flowing = _Gate(self)
 
-    def _accept(self):
-        # A cut that closes a connection as it is being set up must not end the listening.
-        while self._listener.fileno() != -1:
-            super()._accept()
-
 
 class _Gate(threading.Event):
     """What the proxy waits on before it passes data on, in either direction."""
