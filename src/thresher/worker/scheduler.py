@@ -17,7 +17,7 @@ Times are on the monotonic clock.
 
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -36,11 +36,17 @@ from thresher.stores.queue.settle import Settled
 from thresher.stores.store import Store
 
 PAGE = 1_000  # scopes that one statement scans
+FEW_SCOPES = 20  # a search of so few costs no more than an exchange, and needs no rest
 # While it has lines due, a worker scans for others this often. That also sends each line's head
 # back to the front, so a row that has turned up before it is this late at most.
 SCAN_INTERVAL = 0.1
 # A limit is asked at least this often, because a call that was never made gives its share back.
 LONGEST_LIMITED = 60
+# Lines that would wait longer than this for their handler's breaker are dropped, and found anew.
+LONGEST_HOLD = 0.25
+REST = (
+    4  # times as long as a search took, so that searches in vain take a fifth of the time at most
+)
 MEMORY = 60  # of a higher priority's work, and of several scopes' failing
 SHARED_AHEAD = 50  # calls, while several priorities wait, so that their turns alternate
 TRUSTED_SCOPES, NEWEST_SCOPES = 200, 8
@@ -57,8 +63,14 @@ class _Level:
     priority: int
     due: _Heads = field(default_factory=_Heads)
     favoured: _Heads = field(default_factory=_Heads)
-    is_paged: bool = False  # it has more scopes than a page
-    cursor: str = ""  # where the next scan goes on, if the last stopped before the end
+    scopes: int = 0  # how many the last sweep saw
+    has_more: bool = False  # the last sweep stopped before it had gone round
+    last: str = ""  # the scope that last had its turn, or else the last that was swept
+    newest: Sequence[str] = ()  # the scopes whose rows arrived last
+
+    @property
+    def is_paged(self) -> bool:
+        return self.scopes >= PAGE
 
 
 class _Waiting(NamedTuple):
@@ -78,6 +90,7 @@ class Scheduler:
         # Scans:
         self._scan_at = -math.inf  # when one may next find a line that is due
         self._rested_at = self._stale_at = -math.inf
+        self._search_at = -math.inf  # when a level of many scopes may next be searched
         # Priorities:
         self._seen_at = {0: math.inf}  # when each last had work
         self._passes = 0  # calls that have gone before lower ones, and are not yet made up for
@@ -129,51 +142,83 @@ class Scheduler:
         self._seen_at |= {priority: began for priority in state.priorities if priority}
         self._waiting = {k: w for k, w in self._waiting.items() if began < w.since + w.wait.seconds}
         self._levels = {p: self._levels.get(p) or _Level(p) for p in state.priorities}
+        may_search, wasted = began >= self._search_at, 0.0
         for priority in sorted(self._levels):  # from below, so that each knows if it is eager
             level = self._levels[priority]
-            if not level.due or (is_stale and not level.cursor):
-                self._sweep(level, state, began)
+            if may_search or level.scopes <= FEW_SCOPES:
+                wasted += self._search(level, state, began, is_stale)
+            else:
+                self._scan_by(self._search_at)
             level.favoured = self._favoured(level, state, began)
-        # A busy worker spends a twentieth of its time on scans at most, and an idle one a fifth.
         now = self._clock.monotonic()
-        self._rested_at = now + 4 * (now - began) if self._levels and not self.has_due else now
-        if is_stale:
+        self._search_at = max(self._search_at, now + REST * wasted)
+        # An idle worker rests. While scopes fail, only the searches do, or the favoured would wait.
+        rests = self._levels and not (self.has_due or self._is_troubled)
+        self._rested_at = now + REST * (now - began) if rests else now
+        if is_stale:  # a busy worker spends a twentieth of its time on these at most
             self._stale_at = now + max(
-                SCAN_INTERVAL, (4 if self._is_troubled else 20) * (now - began)
+                SCAN_INTERVAL, 0 if self._is_troubled else 20 * (now - began)
             )
 
+    def _search(self, level: _Level, state: QueueState, began: float, is_stale: bool) -> float:
+        """The part of a scan that grows with the scopes. Returns the seconds that it wasted."""
+        since = self._clock.monotonic()
+        if not level.due or (is_stale and not level.has_more):
+            self._sweep(level, state, began)
+        if self._is_troubled:
+            level.newest = scan.newest_scopes(
+                self._database, self._queue, level.priority, NEWEST_SCOPES
+            )
+        if level.scopes <= FEW_SCOPES:
+            return 0
+        seconds = self._clock.monotonic() - since
+        if self._is_troubled:  # few of the lines that seem due then get a call
+            return max(seconds, SCAN_INTERVAL / REST)
+        return seconds * max(0, 1 - len(level.due) / level.scopes)
+
     def _sweep(self, level: _Level, state: QueueState, began: float) -> None:
-        """Go round the scopes a page at a time, until a page of them is due."""
-        health, start, found = state.health, level.cursor, _Heads()
+        """Go round the scopes from the last one on, until a page of them is due."""
+        health, since = state.health, self._clock.monotonic()
+        is_hurried = self._is_troubled and not self._is_draining  # the favoured must not wait
         is_shut = health.next_try > state.now and breaker.is_open(health, self._policy)
-        if is_shut and level.is_paged and self._is_troubled and not self._is_draining:
+        if is_shut and level.is_paged and is_hurried:
             level.due.clear()  # only a favoured scope could get a call
             return self._scan_by(began + health.next_try - state.now)
-        level.is_paged, has_wrapped = bool(start), False
-        while True:
-            with self._database.read_indexed() as tx:
-                page = scan.page(tx, self._policy, self._turn(level), state, level.cursor, PAGE)()
+        found, seen, swept_to, level.has_more = _Heads(), 0, "", False
+        for page in self._pages(level, state):
             found |= self._those_due(page, state, began)
-            level.cursor = page[-1].name + " " if len(page) == PAGE else ""  # just after it
-            level.is_paged |= bool(level.cursor)
-            if has_wrapped and level.cursor >= start:
-                level.cursor = ""
-            if not level.cursor and (has_wrapped or not start):
-                break
-            has_wrapped |= not level.cursor
-            is_late = self._is_troubled and self._clock.monotonic() > began + SCAN_INTERVAL
-            if len(found) >= PAGE or (is_late and not self._is_draining):
+            seen += len(page)
+            is_late = is_hurried and self._clock.monotonic() > since + SCAN_INTERVAL
+            if len(page) == PAGE and (len(found) >= PAGE or is_late):
+                level.has_more, swept_to = True, page[-1].name
                 self.expect_more()
                 break
-        level.due = _Heads({name: None for name in level.due if name in found} | found)
+        level.scopes = seen
+        kept = [name for name in level.due if name in found]
+        names = [*kept, *sorted(found, key=lambda name: name <= level.last)]
+        level.due = _Heads((name, found[name]) for name in names)
+        if swept_to and not found:
+            level.last = swept_to
         return None
+
+    def _pages(self, level: _Level, state: QueueState) -> Iterator[list[Scope]]:
+        """Every scope once. If they take several pages, the first begins after the last scope."""
+        turn, start = self._turn(level), _after(level.last) if level.is_paged else ""
+        for first, end in [(start, None), ("", start)] if start else [("", None)]:
+            while True:
+                with self._database.read_indexed() as tx:
+                    page = scan.page(tx, self._policy, turn, state, first, PAGE)()
+                page = [scope for scope in page if end is None or scope.name < end]
+                yield page
+                if len(page) < PAGE:
+                    break
+                first = _after(page[-1].name)
 
     def _favoured(self, level: _Level, state: QueueState, began: float) -> _Heads:
         """While several scopes fail: those that have lately passed, or hold the newest rows."""
         if not self._is_troubled:
             return _Heads()
-        run = state.health.run
-        newest = scan.newest_scopes(self._database, self._queue, level.priority, NEWEST_SCOPES)
+        run, newest = state.health.run, level.newest
         # The first scopes to fail get turns too: their canaries show whether anything passes.
         others = [*newest, *run.scopes] if run.failures % 4 < 2 else [*run.scopes, *newest]
         names = list(dict.fromkeys([*self._trusted, *others]))
@@ -242,15 +287,16 @@ class Scheduler:
         heads, calls = self._heads_of(level) or level.due, 0
         self.expect_more()
         for scope, answer in zip(turn.heads, answers, strict=False):
-            if isinstance(answer, Wait) and self._keeps_its_turn(answer, heads is level.due, now):
+            if isinstance(answer, Wait) and self._keeps_its_turn(answer, level, heads):
                 continue
             heads.pop(scope, None)
+            level.last = scope if heads is level.due else level.last
             self._waiting.pop((turn.priority, scope), None)
             match answer:
                 case Leased(leases, more, head):
                     calls += len(leases)
                     self._favoured_next = heads is level.due
-                    if more and not (level.cursor and heads is level.due):  # others come first
+                    if more and not (level.has_more and heads is level.due):  # others come first
                         heads[scope] = head
                 case AskAgain(head):
                     heads[scope] = head
@@ -278,7 +324,7 @@ class Scheduler:
             priority, scope = line
             level = self._levels.setdefault(priority, _Level(priority))
             if scope in result.stirred and (
-                scope in level.due or not (level.cursor or is_troubled)
+                scope in level.due or not (level.has_more or is_troubled)
             ):
                 level.due[scope] = FRONT if result.stirred[scope] else None
             elif is_idle and not (level.is_paged or is_troubled or line in self._waiting):
@@ -296,9 +342,13 @@ class Scheduler:
         self._levels.clear()
         self._scan_at = self._rested_at = self._clock.monotonic() + 0.02
 
-    def _keeps_its_turn(self, wait: Wait, is_in_turn: bool, now: float) -> bool:
-        if wait.reason is Reason.LIMIT or (wait.reason is Reason.BREAKER and is_in_turn):
-            self._held_until[wait.reason] = now + min(wait.seconds, LONGEST_LIMITED)
+    def _keeps_its_turn(self, wait: Wait, level: _Level, heads: _Heads) -> bool:
+        if wait.reason is Reason.BREAKER and heads is level.due and wait.seconds > LONGEST_HOLD:
+            heads.clear()
+            return True
+        if wait.reason is Reason.LIMIT or (wait.reason is Reason.BREAKER and heads is level.due):
+            seconds = min(wait.seconds, LONGEST_LIMITED)
+            self._held_until[wait.reason] = self._clock.monotonic() + seconds
             return True
         return wait.reason in (Reason.NO_SLOT, Reason.CROWDED)
 
@@ -330,3 +380,8 @@ class Scheduler:
     @property
     def _is_draining(self) -> bool:
         return self._policy.mode.draining
+
+
+def _after(scope: str) -> str:
+    """Text that sorts after this scope, and before the next."""
+    return scope + " "
