@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import thresher
 from tests.support.messages import Job, dead
-from tests.support.stepper import Stepper
+from tests.support.stepper import TimedStepper
 from thresher.clock import VirtualClock
 
 START = 1e9
@@ -69,7 +69,7 @@ class Trial:
         self.app = thresher.App([work], store=store)
         self.app.runtime.observers += observers
         self.app.runtime.clock = VirtualClock(START)
-        self._worker = Stepper(self.app, seed)
+        self._worker = TimedStepper(self.app, seed)
 
     def __enter__(self):
         return self
