@@ -10,7 +10,10 @@ from tests.support.messages import Job, Spy
 from tests.support.postgres import without_schema
 from tests.support.processes import eventually
 from tests.support.stepper import Stepper
+from thresher.core.messages import PublishOptions
+from thresher.core.requests import make_request
 from thresher.stores.admin.move import move
+from thresher.stores.queue import replies
 
 
 @pytest.mark.parametrize("second", [{}, {"expires_in": 10}])
@@ -71,6 +74,36 @@ def test_a_running_call_keeps_the_id_past_the_expiry(make_app, clock, worker_liv
     app.publish(Job(2), id="u")
     app.drain()
     assert spy.handled == [0 if worker_lives else 1]
+
+
+@pytest.mark.parametrize("bad", [False, True], ids=["handled", "dead"])
+def test_a_late_settlement_leaves_a_taken_id_and_its_reply_alone(make_app, clock, bad):
+    @thresher.handler
+    def work(job: Job):
+        if job.bad:
+            raise thresher.Poison(job)
+        return job.n
+
+    def ask(job, pending, **options):
+        with pytest.raises(TimeoutError):
+            app.request(job, timeout=0.05, id="u", **options)
+        eventually(lambda: app.status()["work"].pending == pending)
+
+    app = make_app(work)
+    ask(Job(0, bad=bad), pending=1, expires_in=10)
+    worker = Stepper(app)
+    call = worker.claim()
+    clock.advance(300)
+    ask(Job(1), pending=2)
+    assert worker.finish(call)
+    with app.runtime.database.read() as tx:
+        _, drafts = app.runtime.router.draft(Job(2), PublishOptions(id="u"))
+        request = make_request(drafts, None, 1, int)
+        assert not replies.collect(tx, [request])
+        assert not tx.run("replies", addresses=[request.address])
+    app.publish(Job(2), id="u")
+    assert app.drain().handled == 1
+    assert app.request(Job(3), id="u") == 1
 
 
 def test_an_expired_copy_does_not_prolong_the_id_for_another_handler(make_app, clock):

@@ -187,22 +187,37 @@ def test_a_rule_that_discards_fails_the_request(make_app):
     assert "discarded" in str(error)
 
 
+@pytest.mark.parametrize("hook", [None, lambda letter: None], ids=["plain", "redacting"])
+def test_a_discarded_request_gets_its_own_items_error(make_app, hook):
+    @thresher.batch(rules=[thresher.On(LookupError).discard()])
+    def work(items: list[Job], outcome: thresher.Outcome):
+        for job in items:
+            outcome.fail(job, IndexError("of alice") if job.n == 1 else LookupError("of bob"))
+
+    errors = answers(make_app(work, on_dead_letter=hook), Job(1), Job(2))
+    assert [error.error_type for error in errors] == ["IndexError", "LookupError"]
+    assert [error.error for error in errors] == (["", ""] if hook else ["of alice", "of bob"])
+
+
 def test_an_expired_message_fails_its_request(make_app, clock):
     app = make_app(double)
     [error] = answers(app, Job(1), expires_in=5, then=lambda: clock.advance(6) or app.drain())
     assert "it expired" in str(error)
 
 
-@pytest.mark.parametrize("reason", [None, "an operator discarded it"])
-def test_a_waiter_can_be_told_of_an_end_without_a_call(make_app, reason):
-    def end():
-        tokens = [row.dedupe_key for row in Stepper(app).claim().lease.rows]
-        with app.runtime.database.write() as tx:
-            stored_replies.tell(tx, [None, "a plain id", *tokens], reason)
-
+def test_a_waiter_hears_of_an_operators_discard(make_app):
     app = make_app(double)
-    [answer] = answers(app, Job(1), then=end)
-    assert reason in str(answer) if reason else answer is None
+    [error] = answers(app, Job(1), then=lambda: app.messages.discard(handler="double"))
+    assert "an operator discarded it" in str(error)
+
+
+def test_an_outdated_request_counts_as_handled(make_app):
+    spy = Spy(coalesce_by=by_key, version_by=lambda job: job.n)
+    app = make_app(spy.handler)
+    app.publish(Job(2, "a"))
+    app.drain()
+    assert answers(app, Job(1, "a")) == [None]
+    assert spy.handled == [2]
 
 
 def test_a_waiter_hears_of_an_operators_dead_letter_as_of_any_other(make_app):

@@ -31,8 +31,7 @@ def test_it_works_or_raises_and_loses_nothing(format, project, open_app, shared_
     let_each_send(4)
     (project.path / "hold").unlink()
     eventually(lambda: project.lines("released"))
-    if format == 1:
-        eventually(lambda: "Cannot use the store" in "".join(project.lines("log")))
+    eventually(lambda: "Cannot use the store" in "".join(project.lines("log")))
     let_each_send(6)
     project.kill(process)
 

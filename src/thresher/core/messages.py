@@ -64,6 +64,7 @@ class Draft(Struct, gc=False, omit_defaults=True):
     priority: int = 0
     at: float | None = None  # in place of `delay`
     version: str | None = None
+    reply_to: str | None = None  # of a request: its reply's address, and the seconds to keep that
 
 
 class Row(Struct, gc=False):
@@ -77,6 +78,7 @@ class Row(Struct, gc=False):
     weight: float | None
     headers: str | None
     dedupe_key: str | None
+    reply_to: str | None
     sent_at: float
     expires_at: float | None
     attempts: int  # calls that have ended
@@ -98,6 +100,16 @@ class Row(Struct, gc=False):
 
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at <= now
+
+
+class Stub(Struct, gc=False):
+    """As much of a row as it takes to end it."""
+
+    seq: int
+    key: str | None
+    dedupe_key: str | None
+    reply_to: str | None
+    expires_at: float | None
 
 
 def repeated_call(rows: Sequence[Row]) -> str | None:
@@ -171,7 +183,7 @@ class DeadRow(Struct, gc=False):
     body: bytes
     priority: int = 0
     version: str | None = None
-    # Its `Position` in the queue that it left. A letter of format 1 has none, and so comes first.
+    # Its `Position` in the queue that it left. A letter with none comes first.
     sort_time: float = 0
     seq: int = 0
     hidden: int = 0  # `on_dead_letter` failed, so its body and headers are not to be shown

@@ -1,12 +1,4 @@
-"""How a row says that someone waits for it, and the reply that they get.
-
-A request's row carries its reply's address in front of its dedupe key:
-
-    ?<address> <seconds to keep the reply> <dedupe key, if it has one>
-
-Every claim reads that column already, no user sees it, and a dead letter does not keep it. So other
-messages pay nothing, and a replay is a plain message. No dedupe key starts with a question mark.
-"""
+"""The reply that a request gets."""
 
 import math
 from collections.abc import Iterable
@@ -17,8 +9,6 @@ from msgspec import Struct
 
 from thresher.core.codec import MAX_BODY, causes, classes, writing
 from thresher.core.errors import storable
-
-MARK = "?"
 
 
 class Reply(Struct, frozen=True, gc=False):
@@ -38,27 +28,12 @@ class Failure(Struct, omit_defaults=True):
 NONE = Reply("null")
 
 
-def mark(address: str, keep: int, dedupe_key: str | None) -> str:
-    return f"{MARK}{address} {keep} {dedupe_key or ''}"
+class Replies(dict[int, Reply]):
+    """By `seq`, what the requests of a call get if they are handled."""
 
-
-def is_request(token: str | None) -> bool:
-    return token is not None and token[0] == MARK
-
-
-def address_of(token: str) -> tuple[str, float]:
-    """Where a request's reply goes, and for how long it is kept."""
-    address, keep, _ = token.split(" ", 2)
-    return address[1:], float(keep)
-
-
-def unmarked(token: str) -> str:
-    """The dedupe key alone. It is empty for a request with no id."""
-    return token.split(" ", 2)[2] if token[0] == MARK else token
-
-
-def dedupe_keys_of(tokens: Iterable[str | None]) -> list[str]:
-    return list(filter(None, map(unmarked, filter(None, tokens))))
+    def __init__(self, asked: Iterable[int], redacting: bool) -> None:
+        super().__init__(dict.fromkeys(asked, NONE))
+        self.redacting = redacting  # then no reply has an error's text
 
 
 def failed(reason: str, handled: bool = False, error_type: str = "", error: str = "") -> Reply:

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from thresher.core import replies
 from thresher.core.codec import reading
 from thresher.core.errors import (
     ConfigError,
@@ -73,7 +72,7 @@ class Request(msgspec.Struct, gc=False):
 def make_request(
     drafts: list[Draft], handler: AnyHandler | str | None, timeout: Duration, returns: Any
 ) -> Request:
-    """It marks the draft of the handler that is to reply."""
+    """It gives an address to the draft of the handler that is to reply."""
     asked = drafts[0] if handler is None and len(drafts) == 1 else _pick(drafts, handler)
     wait, dedupe_key = seconds(timeout, "timeout", positive=True), asked.dedupe_key
     if dedupe_key:  # its repeats must arrive at the same address
@@ -81,7 +80,7 @@ def make_request(
         address, keep = hashlib.blake2b(named, digest_size=16).hexdigest(), KEEP_WITH_ID
     else:
         address, keep = f"{next(_numbers)}-{asked.id}", int(wait) + KEEP_MARGIN
-    asked.dedupe_key = replies.mark(address, keep, dedupe_key)
+    asked.reply_to = f"{address} {keep}"
     read = _reader(returns)
     return Request(drafts, asked.id, asked.queue, dedupe_key, address, wait, returns, read)
 

@@ -1,15 +1,12 @@
 """What is to be recorded of a call, and what came of recording it."""
 
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from thresher.core.messages import DeadRow, Draft, Row
 from thresher.core.policy.state import Health, Lease, Verdict
-from thresher.core.replies import Reply
-
-_NO_REPLIES: Mapping[int, Reply] = MappingProxyType({})
+from thresher.core.replies import Replies
 
 
 class Settlement(Struct, gc=False):
@@ -21,7 +18,7 @@ class Settlement(Struct, gc=False):
     hooked: bool = False  # `on_dead_letter` may have changed the letters
     committed: bool = False  # its rows have ended, and its follow-ups are stored, by its handler
     given_back: bool = False  # it was leased ahead, and never started
-    replies: Mapping[int, Reply] = _NO_REPLIES  # by `seq`; they count only for handled rows
+    replies: Replies | None = None  # if the call returned, and any member is a request
     # Each error's type, text and traceback, with the members that stay in the queue after it.
     failures: Sequence[tuple[tuple[str, str, str], list[int]]] = ()
 

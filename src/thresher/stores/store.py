@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Draft
 from thresher.stores.protocol import Contended, Database
-from thresher.stores.queue import failures, healths, ids, keys, limits, publish, replies, versions
+from thresher.stores.queue import failures, healths, keys, limits, publish
+from thresher.stores.queue.ending import LISTENERS
 
 PURGE_CHUNK = 5_000
 DEADLOCK_TRIES = 5
@@ -53,18 +54,15 @@ class Store:
         return {name: self.count_pending([name]) for name in sorted(others)}
 
     def purge(self, queues: list[str]) -> None:
-        """Forget what no longer matters: versions, uses of limits, failures, ids and replies."""
-        versions.purge(self.database, PURGE_CHUNK)
+        """Forget what no longer matters."""
+        for listener in LISTENERS:
+            listener.purge(self.database, PURGE_CHUNK)
         with self.database.write() as tx:
             limits.purge(tx)
         for queue in queues:
             with self.database.write(queue) as tx:
                 healths.purge(tx, queue)
                 failures.purge(tx, queue)
-        while True:
-            with self.database.write() as tx:
-                if max(ids.purge(tx, PURGE_CHUNK), replies.purge(tx, PURGE_CHUNK)) < PURGE_CHUNK:
-                    return
 
     def close(self) -> None:
         self.database.close()

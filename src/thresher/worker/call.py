@@ -45,7 +45,7 @@ class Call:
     _values: Sequence[Any] = ()
     _members: Sequence[Members] = ()
     _outcome: Outcome | None = None
-    _replies: dict[int, replies.Reply] | None = None  # by `seq`, if any member is a request
+    _replies: replies.Replies | None = None  # if any member is a request
     _cancelled = _failed_whole = False
 
     def __init__(
@@ -115,8 +115,8 @@ class Call:
         if lease.charge and (verdict := self._verdict_by_weight(lease.charge)):
             return self._decide(verdict)
         self._values, self._members = contents.assemble()
-        if asked := [r.seq for r in lease.rows if r.dedupe_key and r.dedupe_key[0] == replies.MARK]:
-            self._replies = dict.fromkeys(asked, replies.NONE)
+        if asked := [row.seq for row in lease.rows if row.reply_to]:
+            self._replies = replies.Replies(asked, redacting=bool(self._context.hook))
             self._context.store.database.expect_requests()
         # Once a probe has begun its items stay as they are, or it might never end.
         if not (handler.batcher or handler.weigh) or lease.batch.probing or lease.batch.suspect:

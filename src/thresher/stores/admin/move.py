@@ -15,7 +15,8 @@ from thresher.core.handlers import AnyHandler
 from thresher.core.intake import RAW
 from thresher.core.policy.state import FOREVER, WELL, Batch, Health
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue import batches, healths, ids, leases, rows, states, versions
+from thresher.stores.queue import batches, healths, leases, rows, states
+from thresher.stores.queue.ending import LISTENERS
 from thresher.stores.store import Store
 
 
@@ -39,8 +40,8 @@ def move(store: Store, old: str, handler: AnyHandler, force: bool) -> Moved:
             _release(tx, queue, scopes)
         _move_batches(tx, old, new)
         _move_pause(tx, old, new)
-        ids.move(tx, old, new)
-        versions.move(tx, old, new)
+        for listener in LISTENERS:
+            listener.moved(tx, old, new)
         moved = Moved(*tx.run("count_queue", queue=old)[0])
         tx.run("move_messages", old=old, new=new)
         tx.run("move_failures", old=old, new=new)

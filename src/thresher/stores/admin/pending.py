@@ -10,11 +10,11 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from thresher.core.errors import ConfigError
 from thresher.core.keys import decode_scope, encode_scope
+from thresher.core.messages import Stub
 from thresher.core.policy.state import FOREVER, WELL, Batch
 from thresher.stores.admin.paging import bounded
 from thresher.stores.protocol import Database, Transaction
@@ -44,15 +44,12 @@ class Leased(NamedTuple):
     running: bool  # the row is in the call, and not in the rest of a probe's batch
 
 
-class Pending(Struct, gc=False):
+class Pending(Stub, gc=False):
     """A message's row, without its contents, and what holds it."""
 
-    seq: int
     queue: str
     scope: str
     id: str
-    key: str | None
-    dedupe_key: str | None
     sent_at: float
     state: MessageState
     held: bool

@@ -76,8 +76,8 @@ WHERE m.seq > :after AND PENDING_MATCHES ORDER BY m.seq LIMIT :limit
 -- name: pending_rows
 -- Whether it still matches, and then the fields of `Pending`. As a column, the filters cannot
 -- tempt the planner away from the primary key.
-SELECT PENDING_MATCHES, m.seq, m.queue, m.scope, m.id, m.key, m.token, m.sent_at, {pending_state},
-    m.state = 'held', m.wake_at
+SELECT PENDING_MATCHES, m.seq, m.key, m.token, m.reply_to, m.expires_at, m.queue, m.scope, m.id,
+    m.sent_at, {pending_state}, m.state = 'held', m.wake_at
 FROM thresher_messages AS m WHERE m.seq IN INTS(:seqs) ORDER BY m.place, m.seq
 
 -- name: pending_contents

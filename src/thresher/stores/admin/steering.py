@@ -28,6 +28,7 @@ from thresher.stores.queue import (
     scan,
     states,
 )
+from thresher.stores.queue.listener import Ending, Fate
 
 # The `error_type` of a dead letter whose message had never failed.
 NO_ERROR = "Operator"
@@ -102,7 +103,8 @@ def remove(tx: Transaction, queue: str, taken: list[Pending], dead: list[DeadRow
     """
     letters.add(tx, dead)
     _trim_batches(tx, queue, taken)
-    ending.drop(tx, queue, taken, dead or "an operator discarded it")
+    fate, by_seq = Fate.DEAD if dead else Fate.DISCARDED, {letter.seq: letter for letter in dead}
+    ending.end(tx, queue, [Ending(fate, taken, letters=by_seq)])
     keys = defaultdict(set)
     for row in taken:
         if row.key is not None:

@@ -1,39 +1,30 @@
-"""Rows that leave the queue with no call: expired, outdated, or taken out by an operator."""
+"""The one place where a message leaves its queue, and the features that hear of it."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
-from thresher.core.messages import DeadRow
+from msgspec.structs import replace
+
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue import ids, replies, states
+from thresher.stores.queue import ids, replies, states, versions
+from thresher.stores.queue.listener import Ending
+
+LISTENERS = (ids.LISTENER, replies.LISTENER, versions.LISTENER)
 
 
-class Ending(Protocol):
-    @property
-    def seq(self) -> int: ...
-    @property
-    def dedupe_key(self) -> str | None: ...
+def end(tx: Transaction, queue: str, endings: Sequence[Ending]) -> None:
+    """The caller stores any dead letters first, and frees the rows' keys afterwards."""
+    if rows := [row for ending in endings for row in ending.rows]:
+        if taken := ids.taken_over(tx, rows):
+            endings = [_disowned(ending, taken) for ending in endings]
+        for listener in LISTENERS:
+            listener.ended(tx, queue, endings)
+        states.remove(tx, [row.seq for row in rows])
 
 
-def drop(tx: Transaction, queue: str, ended: Sequence[Ending], why: str | list[DeadRow]) -> None:
-    """Their ids may be used again. A request fails, with this reason or its own dead letter's."""
-    dedupe_keys = _remove(tx, ended)
-    ids.forget(tx, queue, list(dedupe_keys.values()))
-    if isinstance(why, str):
-        replies.tell(tx, dedupe_keys.values(), why)
-    else:
-        replies.tell_dead(tx, [dedupe_keys.get(row.seq) for row in ended], why)
-
-
-def count_as_handled(tx: Transaction, queue: str, ended: Sequence[Ending]) -> None:
-    dedupe_keys = list(_remove(tx, ended).values())
-    ids.settle(tx, queue, dedupe_keys)
-    replies.tell(tx, dedupe_keys)
-
-
-def _remove(tx: Transaction, ended: Sequence[Ending]) -> dict[int, str]:
-    """Gives their dedupe keys by `seq`, less those that now stand for a later message."""
-    dedupe_keys = {row.seq: row.dedupe_key for row in ended if row.dedupe_key}
-    taken = ids.taken_over(tx, dedupe_keys)
-    states.remove(tx, [row.seq for row in ended])
-    return {seq: dedupe_key for seq, dedupe_key in dedupe_keys.items() if seq not in taken}
+def _disowned(ending: Ending, taken: set[int]) -> Ending:
+    """The id of such a row, and the address of its reply, are a later message's now."""
+    rows = [
+        replace(row, dedupe_key=None, reply_to=None) if row.seq in taken else row
+        for row in ending.rows
+    ]
+    return replace(ending, rows=rows)

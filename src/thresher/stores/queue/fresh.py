@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from thresher.core.coalescing import Coalescer
 from thresher.core.forming import BatchBuilder, Builder, NewBatch
-from thresher.core.messages import FRONT, Hold, Row, position
+from thresher.core.messages import FRONT, Hold, Row, Stub, position
 from thresher.core.ordering import without
 from thresher.core.policy import pacing
 from thresher.core.policy.state import Batch, Policy, Scope
 from thresher.stores.protocol import ExchangeTransaction, Transaction
 from thresher.stores.queue import ending, gather, keys, rows, states
+from thresher.stores.queue.listener import Ending, Fate
 from thresher.stores.queue.rows import Line
 
 _hold = attrgetter("hold")
@@ -94,12 +95,12 @@ def do_chores(tx: Transaction, line: Line, builder: Builder) -> None:
     if builder.promoting:
         keys.promote(tx, line, builder.promoting)
     if outdated := builder.outdated:
-        ending.count_as_handled(tx, line.handler.name, outdated)
+        ending.end(tx, line.handler.name, [Ending(Fate.OUTDATED, outdated, line.handler)])
         keys.unblock(tx, line.handler, line.scope, [row.key for row in outdated])
 
 
-def discard(tx: Transaction, line: Line, expired: Sequence[Row | rows.Expired]) -> None:
-    ending.drop(tx, line.handler.name, expired, "it expired")
+def discard(tx: Transaction, line: Line, expired: Sequence[Row | Stub]) -> None:
+    ending.end(tx, line.handler.name, [Ending(Fate.EXPIRED, expired, line.handler)])
     keys.unblock(tx, line.handler, line.scope, [row.key for row in expired])
 
 

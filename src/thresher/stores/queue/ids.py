@@ -8,13 +8,13 @@ reply. A call that has the old message may yet handle it, so the id is not taken
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
-from thresher.core.messages import Draft
-from thresher.core.replies import dedupe_keys_of, unmarked
+from thresher.core.messages import Draft, Row, Stub
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue import leases
+from thresher.stores.queue import leases, rows
+from thresher.stores.queue.listener import Ending, Fate, Listener, purge_by
 
 
 def remember(
@@ -37,42 +37,44 @@ def remember(
     return not_known
 
 
-def set_lapses(tx: Transaction, drafts: Iterable[Draft]) -> None:
-    """Call it just before the drafts are stored, so that no id lapses later than its row."""
-    alike: dict[tuple[str, float], list[str]] = defaultdict(list)
-    for draft in drafts:
-        if draft.expires_in is not None:
-            alike[draft.queue, draft.expires_in] += dedupe_keys_of([draft.dedupe_key])
-    for (queue, seconds), dedupe_keys in alike.items():
-        if dedupe_keys:
-            tx.send("set_lapses", queue=queue, dedupe_keys=dedupe_keys, seconds=seconds)
-
-
-def taken_over(tx: Transaction, tokens: Mapping[int, str]) -> set[int]:
-    """Of rows that are about to end, by `seq`, those whose id a later message has taken."""
-    by_seq = {str(seq): key for seq, token in tokens.items() if (key := unmarked(token))}
-    return {seq for (seq,) in tx.run("rows_of_taken_ids", dedupe_keys=by_seq)} if by_seq else set()
+def taken_over(tx: Transaction, ending: Iterable[Row | Stub]) -> set[int]:
+    """Of rows that are about to end, the `seq`s of those whose id a later message has taken."""
+    expired = {
+        str(row.seq): row.dedupe_key
+        for row in ending
+        if row.dedupe_key and row.expires_at is not None and row.expires_at <= tx.now
+    }
+    return {seq for (seq,) in tx.run("rows_of_taken_ids", by_seq=expired)} if expired else set()
 
 
 def settle(tx: Transaction, queue: str, dedupe_keys: list[str]) -> None:
     """Start their last hour."""
-    if dedupe_keys := dedupe_keys_of(dedupe_keys):
+    if dedupe_keys:
         tx.send("settle_ids", queue=queue, dedupe_keys=dedupe_keys)
 
 
-def forget(tx: Transaction, queue: str, dedupe_keys: list[str]) -> None:
-    """These were not handled, so a message that is published in their place must be delivered."""
-    if dedupe_keys := dedupe_keys_of(dedupe_keys):
-        tx.send("forget_ids", queue=queue, dedupe_keys=dedupe_keys)
+def _published(tx: Transaction, drafts: Iterable[Draft]) -> None:
+    """The rows are stored after this, so no id lapses later than its row."""
+    alike: dict[tuple[str, float], list[str]] = defaultdict(list)
+    for draft in drafts:
+        if draft.dedupe_key and draft.expires_in is not None:
+            alike[draft.queue, draft.expires_in].append(draft.dedupe_key)
+    for (queue, seconds), dedupe_keys in alike.items():
+        tx.send("set_lapses", queue=queue, dedupe_keys=dedupe_keys, seconds=seconds)
 
 
-def move(tx: Transaction, old: str, new: str) -> None:
+def _ended(tx: Transaction, queue: str, endings: Sequence[Ending]) -> None:
+    """The id of a message that was not handled is free, so that another can take its place."""
+    ended = [(one.fate, row.dedupe_key) for one in endings for row in one.rows if row.dedupe_key]
+    kept = (Fate.HANDLED, Fate.OUTDATED)
+    settle(tx, queue, [key for fate, key in ended if fate in kept])
+    if freed := [key for fate, key in ended if fate not in kept]:
+        tx.send("forget_ids", queue=queue, dedupe_keys=freed)
+
+
+def _moved(tx: Transaction, old: str, new: str) -> None:
     tx.send("copy_ids", old=old, new=new)
     tx.send("forget_queues_ids", queue=old)
-
-
-def purge(tx: Transaction, limit: int) -> int:
-    return len(tx.run("purge_ids", limit=limit))
 
 
 def _take_over_lapsed(tx: Transaction, queue: str, repeats: list[str]) -> set[str]:
@@ -88,4 +90,7 @@ def _in_calls(tx: Transaction, queue: str) -> set[str]:
     live = {lease for lease, is_live in tx.run("lease_lives") if is_live}
     calls = [call for held in leases.of_queue(tx, queue) if held.id in live for call in held.calls]
     seqs = [seq for call in calls for seq in chain.from_iterable(call.items)]
-    return set(dedupe_keys_of(token for *_, token in tx.run("expired_rows", seqs=seqs)))
+    return {row.dedupe_key for row in rows.expired(tx, seqs)() if row.dedupe_key}
+
+
+LISTENER = Listener(_ended, purge_by("purge_ids"), _published, _moved)

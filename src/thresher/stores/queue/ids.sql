@@ -12,13 +12,8 @@ WHERE queue = :queue AND token IN TEXTS(:dedupe_keys) AND expires_at <= NOW()
     AND ({live_copy} AND queue IN TEXTS(:queues) LIMIT 1) IS NULL
 
 -- name: remember_ids
--- The queue '' holds the ids of format 1, for an hour after the upgrade.
 INSERT INTO thresher_ids (queue, token, lapses_at)
-SELECT CAST(:queue AS text), given.value, {never} FROM EACH(:dedupe_keys) AS given
-WHERE CASE WHEN (SELECT token FROM thresher_ids WHERE queue = '' ORDER BY token LIMIT 1) IS NULL
-    THEN true
-    ELSE (SELECT 1 FROM thresher_ids
-        WHERE queue = '' AND token = given.value AND expires_at > NOW()) IS NULL END
+SELECT CAST(:queue AS text), given.value, {never} FROM EACH(:dedupe_keys) AS given WHERE true
 ON CONFLICT DO NOTHING
 RETURNING token
 
@@ -35,13 +30,12 @@ SELECT given.value FROM EACH(:dedupe_keys) AS given WHERE coalesce((
 
 -- name: forget_lapsed_ids
 DELETE FROM thresher_ids
-WHERE queue IN (:queue, '') AND token IN TEXTS(:dedupe_keys)
-    AND (expires_at IS NULL OR queue = '') AND lapses_at <= NOW()
+WHERE queue = :queue AND token IN TEXTS(:dedupe_keys) AND expires_at IS NULL AND lapses_at <= NOW()
 
 -- name: rows_of_taken_ids
 -- A later message's id lapses after the row expired. One that is locked is being taken over now.
-SELECT m.seq FROM PAIRS(:dedupe_keys) AS given CROSS JOIN thresher_messages AS m
-WHERE m.seq = CAST(given.key AS bigint) AND m.expires_at <= NOW() AND (
+SELECT m.seq FROM PAIRS(:by_seq) AS given CROSS JOIN thresher_messages AS m
+WHERE m.seq = CAST(given.key AS bigint) AND (
     SELECT 1 FROM thresher_ids AS i
     WHERE i.queue = m.queue AND i.token = given.value AND coalesce(i.lapses_at, 0) <= m.expires_at
     {unless_locked}
@@ -52,7 +46,7 @@ UPDATE thresher_ids SET expires_at = NOW() + 3600
 WHERE queue = :queue AND token IN TEXTS(:dedupe_keys)
 
 -- name: forget_ids
-DELETE FROM thresher_ids WHERE queue IN (:queue, '') AND token IN TEXTS(:dedupe_keys)
+DELETE FROM thresher_ids WHERE queue = :queue AND token IN TEXTS(:dedupe_keys)
 
 -- name: copy_ids
 INSERT INTO thresher_ids AS i (queue, token, expires_at, lapses_at)

@@ -13,10 +13,10 @@ import msgspec
 
 from thresher.core.errors import StoreError
 from thresher.core.messages import Draft
-from thresher.core.replies import unmarked
 from thresher.core.routing import CHUNK_BYTES
 from thresher.stores.protocol import Transaction
 from thresher.stores.queue import ids
+from thresher.stores.queue.ending import LISTENERS
 
 SPOOL_IN_MEMORY = 16 * 2**20
 
@@ -43,7 +43,7 @@ def insert_chunks(tx: Transaction, chunks: Iterable[list[Draft]]) -> int:
 
 
 def _has_ids(drafts: Sequence[Draft]) -> bool:
-    return any(map(unmarked, filter(None, map(_dedupe_key, drafts))))
+    return any(map(_dedupe_key, drafts))
 
 
 def insert(tx: Transaction, drafts: Sequence[Draft]) -> int:
@@ -59,21 +59,21 @@ def begin_insert(
     if nowait:
         tx.send("stop_waiting")
     by_queue = defaultdict(set)
-    dedupe_keys = [draft.dedupe_key and unmarked(draft.dedupe_key) for draft in drafts]
-    for draft, dedupe_key in zip(drafts, dedupe_keys, strict=True):
-        if dedupe_key:
-            by_queue[draft.queue].add(dedupe_key)
+    for draft in drafts:
+        if draft.dedupe_key:
+            by_queue[draft.queue].add(draft.dedupe_key)
     remembered = ids.remember(tx, by_queue)
 
     def store() -> int:
         new, kept = remembered(), []
-        for draft, dedupe_key in zip(drafts, dedupe_keys, strict=True):
-            if not dedupe_key:
+        for draft in drafts:
+            if not draft.dedupe_key:
                 kept.append(draft)
-            elif dedupe_key in new[draft.queue]:
-                new[draft.queue].remove(dedupe_key)  # a later one here is a repeat too
+            elif draft.dedupe_key in new[draft.queue]:
+                new[draft.queue].remove(draft.dedupe_key)  # a later one here is a repeat too
                 kept.append(draft)
-        ids.set_lapses(tx, kept)
+        for listener in LISTENERS:
+            listener.published(tx, kept)
         return _insert_in_parts(tx, kept)
 
     return store

@@ -1,21 +1,18 @@
-"""Replies to requests. Each is written in the transaction that removes its request's row.
-
-Whatever removes rows outside a settlement calls `tell` or `tell_dead`. None of the writers sends a
-statement unless a row is a request.
-"""
+"""Replies to requests. Each is written in the transaction that removes its request's row."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from thresher.core import replies
-from thresher.core.messages import DeadRow
-from thresher.core.replies import NONE, Reply, failed, is_request
+from thresher.core.diagnosis import leaves
+from thresher.core.errors import error_text, printable
+from thresher.core.replies import NONE, Reply, failed
 from thresher.core.requests import Request
 from thresher.core.routing import CHUNK_BYTES
 from thresher.core.settlement import Settlement
 from thresher.stores.protocol import Transaction
+from thresher.stores.queue.listener import Ending, Fate, Listener, purge_by
 
 # A repeat of an id may be waiting in another process, so its reply outlives the first reading.
 KEEP_AFTER_READING = 60
@@ -31,27 +28,6 @@ class _Stored(Struct, gc=False):
     expires_at: float
     failed: int
     body: str
-
-
-def tell(tx: Transaction, tokens: Iterable[str | None], reason: str | None = None) -> None:
-    """Tell whoever waits for these rows that they have ended without a call.
-
-    `tokens` are the rows' `dedupe_key`s, be they requests or not. A `reason`, such as "it expired",
-    raises `RequestFailed`. With none, the rows count as handled, and their reply is None.
-    """
-    if asked := [token for token in tokens if token and is_request(token)]:
-        reply = NONE if reason is None else failed(reason)
-        _add(tx, [(token, reply) for token in asked])
-
-
-def tell_dead(tx: Transaction, tokens: Iterable[str | None], letters: Iterable[DeadRow]) -> None:
-    """As `tell`, for rows that have become these letters."""
-    pairs = zip(tokens, letters, strict=True)
-    _add(tx, [(token, _of_letter(dead)) for token, dead in pairs if token and is_request(token)])
-
-
-def add_settled(tx: Transaction, settlements: Sequence[Settlement]) -> None:
-    _add(tx, [pair for settlement in settlements for pair in _of_settlement(settlement)])
 
 
 def collect(tx: Transaction, requests: Sequence[Request]) -> dict[str, Reply]:
@@ -73,46 +49,47 @@ def discard(tx: Transaction, requests: Sequence[Request]) -> None:
         tx.send("expire_replies", addresses=addresses, seconds=KEEP_AFTER_READING)
 
 
-def purge(tx: Transaction, limit: int) -> int:
-    return len(tx.run("purge_replies", limit=limit))
-
-
-def _of_settlement(settlement: Settlement) -> Iterator[tuple[str, Reply]]:
-    verdict, rows = settlement.verdict, settlement.lease.rows
-    # The letters have been through `on_dead_letter`, and the verdict's errors have not.
-    dead = (row.seq for row in rows if row.seq in verdict.dead)
-    letters = dict(zip(dead, settlement.letters, strict=True))
-    discarded = set(verdict.discarded)
-    for row in settlement.ended_rows():
-        if not (row.dedupe_key and is_request(row.dedupe_key)):
-            continue
-        if letter := letters.get(row.seq):
-            reply = _of_letter(letter)
-        elif row.seq in discarded:
-            error_type, _, error = (settlement.error or "").partition(": ")
-            reply = failed("a rule discarded it", False, error_type, error)
-        else:
-            reply = settlement.replies.get(row.seq, NONE)
-        yield row.dedupe_key, reply
-
-
-def _of_letter(letter: DeadRow) -> Reply:
-    reason = f"it is a dead letter, because {letter.reason}"
-    return failed(reason, False, letter.error_type, letter.error)
-
-
-def _add(tx: Transaction, addressed: Iterable[tuple[str, Reply]]) -> None:
+def _ended(tx: Transaction, queue: str, endings: Sequence[Ending]) -> None:
+    asked = [(one, row.seq, row.reply_to) for one in endings for row in one.rows if row.reply_to]
+    if not asked:
+        return
     part: dict[str, _Stored] = {}
     size = 0
-    for token, reply in addressed:
+    for ending, seq, reply_to in asked:
         if size > CHUNK_BYTES:  # one call's replies may be more than a statement can take
             tx.send_many("add_replies", list(part.values()))
             tx.run("wait")
             part, size = {}, 0
-        address, keep = replies.address_of(token)
-        part[address] = _Stored(address, tx.now + keep, reply.failed, reply.body)
+        (address, keep), reply = reply_to.split(" "), _reply(ending, seq)
+        part[address] = _Stored(address, tx.now + float(keep), reply.failed, reply.body)
         size += len(reply.body)
     tx.send_many("add_replies", list(part.values()))
+
+
+def _reply(ending: Ending, seq: int) -> Reply:
+    call = ending.call
+    match ending.fate:
+        case Fate.HANDLED | Fate.OUTDATED:
+            return call.replies[seq] if call and call.replies else NONE
+        case Fate.EXPIRED:
+            return failed("it expired")
+        case Fate.DISCARDED if call:
+            return failed("a rule discarded it", False, *_error(call, seq))
+        case Fate.DISCARDED:
+            return failed("an operator discarded it")
+        case Fate.DEAD:  # its letter has been through `on_dead_letter`, unlike the verdict's error
+            letter = ending.letters[seq]
+            reason = f"it is a dead letter, because {letter.reason}"
+            return failed(reason, False, letter.error_type, letter.error)
+
+
+def _error(call: Settlement, seq: int) -> tuple[str, str]:
+    """The type and text of what a member failed with: its item's own error, or the call's."""
+    if call.replies and (own := call.verdict.errors.get(seq)) is not None:
+        first, *_ = leaves(own)
+        return type(first).__name__, "" if call.replies.redacting else printable(error_text(first))
+    error_type, _, text = (call.error or "").partition(": ")
+    return error_type, text
 
 
 def _ended_ids(tx: Transaction, requests: Sequence[Request]) -> dict[str, Reply | None]:
@@ -134,3 +111,6 @@ def _ended_ids(tx: Transaction, requests: Sequence[Request]) -> dict[str, Reply 
         elif not queues[request.queue]:
             ended[request.address] = _HANDLED_BEFORE
     return ended
+
+
+LISTENER = Listener(_ended, purge_by("purge_replies"))

@@ -6,14 +6,10 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import FRONT, Position, Row, position
+from thresher.core.messages import FRONT, Position, Row, Stub, position
 from thresher.stores.protocol import ExchangeTransaction, Transaction
 
-
-class Expired(NamedTuple):
-    seq: int
-    key: str | None
-    dedupe_key: str | None
+Expired = Stub
 
 
 class Line(NamedTuple):
@@ -92,9 +88,9 @@ def keys(tx: Transaction, seqs: list[int]) -> Callable[[], dict[int, str]]:
     return lambda: dict(found())
 
 
-def expired(tx: Transaction, seqs: list[int]) -> Callable[[], list[Expired]]:
+def expired(tx: Transaction, seqs: list[int]) -> Callable[[], list[Stub]]:
     found = tx.send("expired_rows", seqs=seqs)
-    return lambda: list(map(Expired._make, found()))
+    return lambda: list(starmap(Stub, found()))
 
 
 def _statement(handler: AnyHandler) -> str:

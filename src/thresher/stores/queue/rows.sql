@@ -1,6 +1,6 @@
 -- name: row_columns_but_body
-seq, place, id, kind, key, weight, headers, token, sent_at, expires_at, attempts, failing_since,
-last_call, length(body) + coalesce(length(headers), 0)
+seq, place, id, kind, key, weight, headers, token, reply_to, sent_at, expires_at, attempts,
+failing_since, last_call, length(body) + coalesce(length(headers), 0)
 
 -- name: row_columns
 -- The fields of `Row`. A large body is read later, once its row is known to be in a batch.
@@ -76,4 +76,5 @@ SELECT seq, body FROM thresher_messages WHERE seq IN INTS(:seqs)
 SELECT seq, key FROM thresher_messages WHERE seq IN INTS(:seqs) AND key IS NOT NULL
 
 -- name: expired_rows
-SELECT seq, key, token FROM thresher_messages WHERE seq IN INTS(:seqs) AND expires_at <= NOW()
+SELECT seq, key, token, reply_to, expires_at FROM thresher_messages
+WHERE seq IN INTS(:seqs) AND expires_at <= NOW()

@@ -1,7 +1,6 @@
 """Recording verdicts: every member's fate and the follow-up messages, for many calls at once."""
 
 from collections.abc import Container, Sequence
-from itertools import chain
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -11,22 +10,20 @@ from thresher.core.messages import Draft
 from thresher.core.ordering import without
 from thresher.core.policy import health
 from thresher.core.policy.state import WELL, Health
-from thresher.core.replies import is_request
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Transaction
 from thresher.stores.queue import (
     batches,
+    ending,
     failures,
     healths,
-    ids,
     keys,
     leases,
     letters,
     publish,
-    replies,
     states,
-    versions,
 )
+from thresher.stores.queue.listener import Ending, Fate
 
 
 class Settled(Struct):
@@ -63,23 +60,26 @@ def _end(
 ) -> None:
     """Take out the rows that these calls have ended. Only some scopes have dead letters."""
     letters.add_settled(tx, [s for s in settled if s.letters])
-    ended = list(chain.from_iterable([s.ended_rows() for s in settled]))
-    states.remove(tx, [row.seq for row in ended])
-    if with_ids := [row for row in ended if row.dedupe_key]:
-        handled = set(chain.from_iterable([s.verdict.handled for s in settled]))
-        dedupe_keys: dict[bool, list[str]] = {True: [], False: []}
-        for row in with_ids:
-            dedupe_keys[row.seq in handled].append(row.dedupe_key or "")
-        ids.settle(tx, handler.name, dedupe_keys[True])
-        ids.forget(tx, handler.name, dedupe_keys[False])
-        if any(is_request(row.dedupe_key) for row in with_ids):
-            replies.add_settled(tx, settled)
-    if handler.version_by:
-        versions.remember(tx, handler.name, settled)
+    ending.end(tx, handler.name, [one for s in settled for one in _endings(handler, s)])
     if handler.coalesce_by:
         keys.supersede(
             tx, handler, [s for s in settled if s.letters or s.lease.scope in with_letters]
         )
+
+
+def _endings(handler: AnyHandler, call: Settlement) -> list[Ending]:
+    verdict, rows = call.verdict, call.lease.rows
+    if len(verdict.handled) == len(rows):
+        return [Ending(Fate.HANDLED, rows, handler, call)]
+    handled, discarded, dead = (
+        [row for row in rows if row.seq in seqs]
+        for seqs in (set(verdict.handled), set(verdict.discarded), verdict.dead)
+    )
+    return [
+        Ending(Fate.HANDLED, handled, handler, call),
+        Ending(Fate.DISCARDED, discarded, handler, call),
+        Ending(Fate.DEAD, dead, handler, call, {one.seq: one for one in call.letters}),
+    ]
 
 
 class Settler:

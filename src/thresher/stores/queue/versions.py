@@ -1,30 +1,29 @@
 """The highest version that each key has had handled, which is remembered for a day."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from thresher.core.keys import encode_scope
-from thresher.core.settlement import Settlement
+from thresher.core.messages import Row
 from thresher.core.versions import is_lower
 from thresher.stores.protocol import Database, Transaction
+from thresher.stores.queue.listener import Ending, Fate, Listener
 
 MEMORY = 86_400
 
 
-def remember(tx: Transaction, queue: str, settled: Iterable[Settlement]) -> None:
+def _ended(tx: Transaction, queue: str, endings: Sequence[Ending]) -> None:
     by_scope: dict[str, dict[str, str]] = defaultdict(dict)
-    for settlement in settled:
-        by_scope[settlement.lease.scope] |= _handled_by_key(settlement)
+    for one in endings:
+        if one.handler and one.handler.version_by and one.call and one.fate is Fate.HANDLED:
+            values = {item[-1] for item in one.call.lease.items}
+            for row in one.rows:
+                if row.seq in values and isinstance(row, Row) and row.key and row.version:
+                    by_scope[one.call.lease.scope][row.key] = row.version
     _save(tx, queue, by_scope)
 
 
-def _handled_by_key(settlement: Settlement) -> dict[str, str]:
-    values = {item[-1] for item in settlement.lease.items}.intersection(settlement.verdict.handled)
-    rows = settlement.lease.rows
-    return {row.key: row.version for row in rows if row.seq in values and row.key and row.version}
-
-
-def move(tx: Transaction, old: str, new: str) -> None:
+def _moved(tx: Transaction, old: str, new: str) -> None:
     """Of a key that both queues know, the higher version stays, or else the later."""
     higher: dict[str, dict[str, str]] = defaultdict(dict)
     for scope, key, moving, staying, is_later in tx.run("versions_in_both", old=old, new=new):
@@ -45,7 +44,7 @@ def forget(database: Database, queue: str, tenant: str | None, keys: list[str] |
         return len(tx.run("forget_versions_of_keys", keys=keys, **where))
 
 
-def purge(database: Database, chunk: int) -> None:
+def _purge(database: Database, chunk: int) -> None:
     """Under each queue's lock, because a settlement may be renewing the same rows."""
     while True:
         with database.read_indexed() as tx:
@@ -62,3 +61,6 @@ def purge(database: Database, chunk: int) -> None:
 def _save(tx: Transaction, queue: str, by_scope: Mapping[str, dict[str, str]]) -> None:
     for scope, versions in by_scope.items():
         tx.send("remember_versions", queue=queue, scope=scope, versions=versions, seconds=MEMORY)
+
+
+LISTENER = Listener(_ended, _purge, moved=_moved)
