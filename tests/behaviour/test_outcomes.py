@@ -11,7 +11,7 @@ import pytest
 import thresher
 from tests.support.messages import Job, by_key, dead, jobs
 from tests.support.stepper import Stepper
-from thresher import BatchContext, Drained, Limit, On, Outcome, Poison, Probe, RetryLater
+from thresher import BatchContext, Drained, Item, Limit, On, Outcome, Poison, Probe, RetryLater
 
 
 @dataclass
@@ -51,6 +51,7 @@ def test_failed_items_are_suspects_with_no_probe_and_are_tried_together(make_app
         (7, "KeyError"),
     ]
     worker = Stepper(app)
+    app.publish(Job(10))  # or it might be an outage that began in the first call
     worker.run(3590)
     assert dead(app) == []
     worker.run(15)
@@ -58,7 +59,7 @@ def test_failed_items_are_suspects_with_no_probe_and_are_tried_together(make_app
         (3, "no such field"),
         (7, "'index'"),
     ]
-    assert set(map(tuple, bulk.calls[1:])) == {(3, 7)}
+    assert set(map(tuple, bulk.calls[1:])) == {(3, 7), (10,)}
     assert len(bulk.calls) <= 30
     for error in ("ValueError: no such field", "KeyError: 'index'"):
         told = [line for line in caplog.messages if error in line]
@@ -70,10 +71,12 @@ def test_a_failed_item_whose_error_looks_transient_outlives_retry_for(make_app):
     app = make_app(bulk.handler)
     app.publish_many(jobs(3))
     worker = Stepper(app)
+    worker.run(10)
+    app.publish(Job(3))
     worker.run(7200)
     bulk.errors.clear()
     worker.run(3600)
-    assert (dead(app), bulk.handled) == ([1], [2, 0])
+    assert (dead(app), bulk.handled) == ([1], [2, 3, 0])
 
 
 def test_rules_and_poison_apply_to_each_failed_item(make_app, clock):
@@ -306,3 +309,111 @@ def test_used_takes_a_weight(make_app, weight):
     app.publish(Job(0))
     app.drain(give_up=True)
     assert "takes a weight of 0 or more" in next(app.dead_letters.find()).error
+
+
+@pytest.mark.parametrize("how", ["fail", "retry"])
+def test_an_item_that_waits_for_one_of_its_keys_holds_back_the_others(make_app, how):
+    calls, handled = [], []
+
+    def batcher(members):
+        groups = [[m for m in members if m.message.n in ns] for ns in ([0], [1, 2], [3])]
+        return [Item([m.message.n for m in group], group) for group in groups if group]
+
+    @thresher.batch(order_by=by_key, batcher=batcher, message_type=Job)
+    def work(items: list[list], outcome: Outcome):
+        calls.append(items)
+        for item in items:
+            if len(calls) == 1 or (0 in item and len(calls) < 6):
+                outcome.fail(item, ConnectionError()) if how == "fail" else outcome.retry(item)
+            else:
+                handled.extend(item)
+
+    app = make_app(work)
+    app.publish_many([Job(0, "a"), Job(1, "a"), Job(2, "b"), Job(3, "b")])
+    Stepper(app).run(100)
+    assert [n for n in handled if n < 2] == [0, 1]
+    assert [n for n in handled if n >= 2] == [2, 3]
+
+
+@pytest.mark.parametrize("how", ["fail", "retry", "delay"])
+def test_atomic_an_item_behind_one_that_runs_again_is_written_once(make_app, url, how):
+    connection_type = psycopg.Connection if url.startswith("postgres") else sqlite3.Connection
+    calls, written = [], []
+
+    @thresher.batch(order_by=by_key)
+    def work(items: list[Job], outcome: Outcome, connection: connection_type):
+        calls.append([job.n for job in items])
+        connection.execute("CREATE TABLE IF NOT EXISTS written (n integer)")
+        for job in items:
+            if job.n in (0, 4) and len(calls) < 3 - job.n // 4:
+                named = {"fail": [ValueError()], "retry": [], "delay": [5]}[how]
+                (outcome.fail if how == "fail" else outcome.retry)(job, *named)
+                continue
+            connection.execute(f"INSERT INTO written VALUES ({job.n})")
+            outcome.publish(Receipt(job.n))
+            if job.n == 3:
+                outcome.dead_letter(job, "no")
+        written[:] = [n for (n,) in connection.execute("SELECT n FROM written")]
+
+    send, seen = receipts()
+    app = make_app(work, send)
+    app.publish_many(Job(n, key) for n, key in enumerate("aabcb"))
+    Stepper(app).run(30)
+    assert calls[:2] == [[0, 1, 2, 3, 4], [2, 3]]
+    assert sorted(written) == sorted(n for n, _ in seen) == [0, 1, 2, 3, 4]
+    assert dead(app) == [3]
+
+
+@pytest.mark.parametrize(
+    ("act", "published"),
+    [
+        (lambda outcome, job: outcome.retry(job), 1),
+        (lambda outcome, job: outcome.retry(job, 1), 1),
+        (lambda outcome, job: outcome.dead_letter(job, "no"), 1),
+        (lambda outcome, job: outcome.fail(job, Poison()), 0),
+    ],
+)
+def test_a_follow_up_is_published_when_its_parent_is_done(make_app, act, published):
+    acts = [act, act]
+
+    @thresher.batch
+    def work(items: list[Job], outcome: Outcome):
+        for job in items:
+            outcome.publish(Receipt(job.n), parent=job)
+            if job.n == 0 and acts:
+                acts.pop()(outcome, job)
+
+    send, seen = receipts()
+    app = make_app(work, send)
+    app.publish_many(jobs(2))
+    Stepper(app).run(10)
+    assert sorted(n for n, _ in seen) == [0] * published + [1]
+
+
+def test_the_log_gives_the_error_that_discarded_or_paused(make_app, caplog):
+    errors = {0: ValueError, 1: KeyError, 2: IndexError, 3: OSError}
+    app = make_app(Bulk(errors, rules=[On(LookupError).discard(), On(OSError).pause(30)]).handler)
+    app.publish_many(jobs(4))
+    app.drain()
+    told = [line.split(": ")[1:3] for line in caplog.messages]
+    assert told == [
+        ["discarded 1 message by rule", "KeyError"],
+        ["discarded 1 message by rule", "IndexError"],
+        ["paused for 30 s", "OSError"],
+    ]
+
+
+@pytest.mark.parametrize("beside", ["follower", "retry", "delay"])
+def test_one_failed_item_is_no_outage_whatever_shares_its_call(make_app, beside):
+    @thresher.batch(order_by=by_key if beside == "follower" else None)
+    def work(items: list[Job], outcome: Outcome):
+        for job in items:
+            if job.bad:
+                outcome.fail(job, ValueError())
+            elif beside != "follower":
+                outcome.retry(job, 86_400 if beside == "delay" else None)
+
+    app = make_app(work)
+    app.publish_many([Job(0, "k", True), Job(1, "k")])
+    Stepper(app).run(600)
+    assert app.status()["work"].state == "degraded"

@@ -95,7 +95,7 @@ def test_earlier_passes_of_the_new_queue_convict_no_suspect(shop, cli, desk, clo
     assert new.dead_letters.count() == 0
 
     desk.error = None
-    clock.advance(20)
+    clock.advance(31)  # half as long as it has been failing
     new.drain()
     assert desk.handled[-1] == 50
 

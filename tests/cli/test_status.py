@@ -68,7 +68,9 @@ def test_a_suspect_is_explained_and_passes_the_check(shop, cli):
 
     shown = " ".join(cli("status shop:app --check").stdout.split())
 
-    assert re.search(r"ship is degraded since .* UTC, next try in 1\d s: KeyError: 'sku'", shown)
+    assert re.search(
+        r"ship is degraded since .* UTC, next try (now|in [01] s): KeyError: 'sku'", shown
+    )
     assert re.search(r"1 suspect. It will be dead in (59|60) min if it keeps failing", shown)
     assert ".isolate()" in shown
 

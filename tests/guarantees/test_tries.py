@@ -6,10 +6,13 @@ from itertools import pairwise
 import pytest
 
 import thresher
+from tests.guarantees.test_clock_jumps import WrongClock
+from tests.guarantees.test_clock_jumps import work as work_for
 from tests.support.messages import Job, Spy, by_key, dead, jobs
 from tests.support.stepper import Stepper
-from tests.support.trouble import Trial, outage
-from thresher import Drained, On, Probe, RetryLater
+from tests.support.trouble import Trial, after, early, outage
+from thresher import Drained, On, Outcome, Probe, RetryLater
+from thresher.stores.admin import pausing
 from thresher.stores.queue import leases
 
 HOUR, DAY = 3600, 86_400
@@ -172,3 +175,142 @@ def test_max_attempts_must_be_a_count(value):
         Spy(max_attempts=value)
     with pytest.raises(thresher.ConfigError, match="max_attempts must be a whole number"):
         thresher.App([], max_attempts=value)
+
+
+def scripted(make_app, clock, script, **options):
+    """One message. `script` is given the call's number and gives an error to raise, an error in a
+    list to report, a delay or "retry" to retry, or None to pass."""
+    times = []
+
+    @thresher.handler(**options)
+    def work(job: Job, outcome: Outcome):
+        times.append(clock.now())
+        match script(len(times)):
+            case BaseException() as error:
+                raise error
+            case [error]:
+                outcome.fail(job, error)
+            case "retry":
+                outcome.retry(job)
+            case int(delay):
+                outcome.retry(job, delay)
+
+    app = make_app(work)
+    app.publish(Job(0))
+    return app, Stepper(app), times
+
+
+def test_outage_proof_reported_items_outlive_an_outage_that_begins_in_their_call():
+    with Trial(after(10, outage(0, 2 * HOUR)), reports="fail") as trial:
+        trial.publish(100)
+        trial.finish()
+        assert trial.calls[0].passed
+        assert (trial.dead, len(trial.handled_at)) == ([], 100)
+
+
+def test_outage_proof_a_pass_beside_a_retried_item_does_not_single_it_out(make_app, clock):
+    start = clock.now()
+
+    @thresher.batch(max_wait=0)
+    def work(items: list[Job], outcome: Outcome):
+        if 10 < clock.now() - start < 2 * HOUR:
+            raise ValueError
+        for job in items:
+            if job.bad and clock.now() - start <= 10:
+                outcome.retry(job)
+
+    app = make_app(work)
+    worker = Stepper(app)
+    app.publish_many(jobs(2, bad={0}))
+    worker.run(3)
+    app.publish(Job(2))
+    worker.run(4 * HOUR)
+    assert (dead(app), app.status()["work"].pending) == ([], 0)
+
+
+@pytest.mark.parametrize("retries", [1, 3, 12])
+@pytest.mark.parametrize("error", [ValueError(), [ValueError()]])
+@pytest.mark.parametrize("rules", [[], [On(ValueError).retry(60, 300)]])
+def test_retries_use_up_no_attempts_and_none_of_a_rules_delays(
+    make_app, clock, retries, error, rules
+):
+    app, worker, times = scripted(
+        make_app,
+        clock,
+        lambda call: "retry" if call <= retries else error,
+        probe=Probe.individually(),
+        rules=rules,
+    )
+    worker.run(HOUR)
+    assert (dead(app), len(times)) == ([0], retries + 3)
+    if rules:
+        assert [b - a for a, b in pairwise(times[-3:])] == pytest.approx([60, 300], abs=0.1)
+
+
+@pytest.mark.parametrize("every", [2, 5])
+def test_a_delay_keeps_an_items_record_and_is_kept_exactly(make_app, clock, every):
+    app, worker, times = scripted(
+        make_app, clock, lambda call: ValueError() if call % every else 7, max_attempts=6
+    )
+    worker.run(HOUR)
+    assert dead(app) == [0]
+    assert len(times) - len(times) // every == 6
+    assert times[every] - times[every - 1] == pytest.approx(7, abs=0.1)
+
+
+def test_an_item_that_was_retried_first_is_logged_when_it_becomes_a_suspect(
+    make_app, clock, caplog
+):
+    _, worker, _ = scripted(make_app, clock, lambda call: "retry" if call < 6 else ValueError())
+    worker.run(600)
+    [record] = [record for record in caplog.records if "is a suspect" in record.getMessage()]
+    assert record.exc_info[0] is ValueError
+
+
+@pytest.mark.parametrize("first", ["retry", [ValueError()]])
+def test_a_pause_changes_neither_what_is_a_suspect_nor_when_it_is_dead(make_app, clock, first):
+    app, worker, times = scripted(
+        make_app, clock, lambda call: first if call < 5 else [RetryLater(300)]
+    )
+    worker.run(30)
+    status = app.status()["work"]
+    assert (status.state, status.suspects) == ("paused", first != "retry")
+    dead_at = status.dead_at and status.dead_at.timestamp()
+    assert dead_at == (None if first == "retry" else pytest.approx(times[0] + 3 * DAY, abs=1))
+
+
+@pytest.mark.parametrize("act", [ValueError(), ConnectionError(), "retry"])
+def test_the_time_of_death_that_is_told_allows_for_max_attempts(make_app, clock, caplog, act):
+    app, worker, times = scripted(make_app, clock, lambda call: act, max_attempts=18)
+    worker.run(100)
+    told = app.status()["work"].dead_at
+    worker.run(HOUR)
+    assert dead(app) == [0]
+    if act != "retry":
+        assert told.timestamp() - times[0] == pytest.approx(times[-1] - times[0], rel=0.3)
+    [line] = [line for line in caplog.messages if "will be dead" in line]
+    assert " min" in line
+
+
+def test_a_retried_scope_is_logged_once_though_other_items_recover(caplog):
+    with Trial(early(1, 3, lambda n: 10 * n), reports="retry") as trial:
+        trial.stream(0.1, 1500, bad=[0])
+        assert len(trial.handled_at) == 149
+    assert sum("has kept messages back" in line for line in caplog.messages) == 1
+
+
+@pytest.mark.parametrize(("count", "most"), [(1, 25), (200, 80)])
+def test_few_tries_after_the_clock_has_been_a_day_ahead(open_app, shared_url, count, most):
+    def fail(_):
+        raise ConnectionError
+
+    clock, spy = WrongClock(1e9), Spy(fail, size=1, max_wait=0)
+    app = open_app(shared_url, spy.handler, clock=clock)
+    app.publish_many(jobs(count))
+    clock.ahead = DAY
+    worker = Stepper(app)
+    work_for(clock, worker, 4)
+    clock.ahead, before = 0, len(spy.calls)
+    pausing.try_now(app.runtime.database, spy.handler.name, None)  # as a worker's heartbeat does
+    work_for(clock, worker, 200)
+    assert 5 <= len(spy.calls) - before <= most

@@ -6,7 +6,7 @@ from random import Random
 
 from tests.simulation import troubles
 from tests.simulation.tries import Tries
-from tests.support.trouble import Trial
+from tests.support.trouble import Trial, after
 
 DAY = 86_400
 
@@ -29,7 +29,7 @@ class QuietWorld:
         )  # fmt: skip
         self.tries = Tries()
         self.trial = Trial(
-            fails,
+            after(random.choice([0, self.count // 2]), fails),
             error=self.error,
             reports=self.reports,
             observers=[self.tries],

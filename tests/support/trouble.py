@@ -3,6 +3,7 @@
 A trouble is a function of the time and a call's jobs, which says whether the call fails.
 """
 
+import itertools
 import math
 from collections import deque
 from random import Random
@@ -122,6 +123,12 @@ class Trial:
 
 def outage(start, end):
     return lambda now, jobs: start <= now < end
+
+
+def after(passes, trouble):
+    """A handler that reports its jobs asks about each, so for it the trouble begins in mid-call."""
+    asked = itertools.count()
+    return lambda now, jobs: next(asked) >= passes and trouble(now, jobs)
 
 
 def flapping(down, up, end):

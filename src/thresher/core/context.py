@@ -67,9 +67,6 @@ class Told(Struct, gc=False):
     follow_ups: list[tuple[list[int], list[Draft]]]  # each with its parent, if it has one
     weight: float | None = None
 
-    def has_failed_all(self, items: int) -> bool:
-        return sum(isinstance(its, BaseException) for its in self.said.values()) == items
-
 
 class Outcome:
     """Fates and replies for single items, and follow-ups. They take effect if the call returns."""
@@ -137,7 +134,8 @@ class Outcome:
     ) -> str:
         """Publish in the transaction that settles this call. Tenant and priority are inherited.
 
-        `parent` is the item that the message comes from. If that fails, nothing is published.
+        `parent` is the item that the message comes from. If that fails, or is to run again,
+        nothing is published.
         """
         self._check_open()
         positions = [] if parent is None else self._items.find(parent, "Outcome.publish")

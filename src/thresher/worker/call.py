@@ -32,7 +32,7 @@ STORE_FAULT_PAUSE = 1.0
 
 
 class _RollBack(Exception):
-    """Ends the transaction of a call that has returned, but has failed all its items."""
+    """Ends the transaction of a call that has returned, but whose verdict undoes it."""
 
 
 class Call:
@@ -46,7 +46,7 @@ class Call:
     _members: Sequence[Members] = ()
     _outcome: Outcome | None = None
     _replies: replies.Replies | None = None  # if any member is a request
-    _cancelled = _failed_whole = False
+    _cancelled = False
 
     def __init__(
         self, context: WorkerContext, policy: Policy, lease: Lease, leased_at: float
@@ -241,7 +241,7 @@ class Call:
                 self.running_since = self._clock.monotonic()
                 self._invoke(handler_tx.connection)
                 self._returned()
-                if self._failed_whole:
+                if self.settlement.verdict.undone:
                     raise _RollBack
                 tx = handler_tx.begin_settling()
                 self._apply_hook()
@@ -280,14 +280,11 @@ class Call:
             )
         else:
             verdict = self._judge().returned()
-        self._failed_whole = told.has_failed_all(len(members))
-        # A failed item publishes nothing, and nor does one that must run again behind it.
-        void = {seq for seq, error in verdict.errors.items() if error is not None}
-        void.update(verdict.requeued)
+        done = {*verdict.handled, *(s for s in verdict.dead if isinstance(said[s], Death))}
         follow_ups = [
             draft
-            for parents, drafts in ([] if self._failed_whole else told.follow_ups)
-            if not (parents and members[parents[0]][-1] in void)
+            for parents, drafts in ([] if verdict.undone else told.follow_ups)
+            if not parents or done.issuperset(members[parents[0]])
             for draft in drafts
         ]
         self._decide(verdict, follow_ups)

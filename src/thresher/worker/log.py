@@ -37,8 +37,12 @@ _redacting: "WeakSet[LogObserver]" = WeakSet()
 def loggable(error: BaseException) -> str:
     """An error, for code that logs from inside a call and cannot see its app. The text is left out
     while any worker in this process serves an app with `on_dead_letter`."""
+    return _described(error, with_text=not _redacting)
+
+
+def _described(error: BaseException, with_text: bool) -> str:
     kind = type(error).__name__
-    return printable(kind if _redacting else f"{kind}: {error_text(error)}")
+    return printable(f"{kind}: {error_text(error)}" if with_text else kind)
 
 
 class LogObserver(Observer):
@@ -49,7 +53,7 @@ class LogObserver(Observer):
         self._lock = threading.Lock()
         self._batches: OrderedDict[str, Counter[str]] = OrderedDict()
         self._outages: OrderedDict[str, float] = OrderedDict()  # those told of, and their starts
-        self._retrying: OrderedDict[str, None] = OrderedDict()  # scopes that were told of
+        self._retrying: OrderedDict[str, float] = OrderedDict()  # those told of, and until when
         self._repeats = Repeats()
         self._schedule_repeats = Repeats()  # on the monotonic clock, and not the store's
         self._hung: set[str] = set()
@@ -154,9 +158,7 @@ class LogObserver(Observer):
             if lease.id != self._lost_lease:  # once for all the calls that were leased together
                 _say(report, WARNING, "the worker of batch %s is gone. It runs again.", root[:8])
             self._lost_lease = lease.id
-        if verdict.discarded and self._is_few(report, "discards", lease.call_id, verdict.error):
-            count = counted(len(verdict.discarded), "message")
-            _say(report, WARNING, "discarded %s by rule: %s", count, error)
+        self._tell_discards(report)
         if verdict.pause is not None and not verdict.dead:
             if self._is_news(report, "paused", lease.scope):
                 _say(report, WARNING, "paused for %g s: %s", verdict.pause, error)
@@ -187,6 +189,18 @@ class LogObserver(Observer):
         if not lease.batch.suspect or (not tally["suspects"] and tally["dead"] > DEATHS_TOLD):
             _summarise(report, tally)
 
+    def _tell_discards(self, report: Report) -> None:
+        verdict = report.settlement.verdict
+        errors = [verdict.errors.get(seq, verdict.error) for seq in verdict.discarded]
+        alike: dict[str, list[BaseException]] = {}
+        for error in errors:
+            assert error is not None
+            alike.setdefault(_origin(error), []).append(error)
+        for group in alike.values():
+            if self._is_few(report, "discards", report.lease.call_id, group[0]):
+                count, cause = counted(len(group), "message"), self._cause(report, group[0])
+                _say(report, WARNING, "discarded %s by rule: %s", count, cause)
+
     def _tell_deaths(self, report: Report, tally: Counter[str]) -> None:
         lease, settlement = report.lease, report.settlement
         dead = settlement.verdict.dead
@@ -206,7 +220,7 @@ class LogObserver(Observer):
                     printable(letter.id), letter.reason, self._cause(report, error),
                     message_id=letter.id,
                     # A suspect's traceback was logged when it became one.
-                    exc_info=None if lease.batch.suspect else self._exc_info(error),
+                    exc_info=None if _is_suspect(lease.batch) else self._exc_info(error),
                 )  # fmt: skip
 
     def _cause(self, report: Report, error: BaseException | str) -> str:
@@ -215,26 +229,26 @@ class LogObserver(Observer):
             return report.settlement.error
         if isinstance(error, str):
             return printable(error) if self._shows_errors else "Outcome"
-        return loggable(error) if self._shows_errors else type(error).__name__
+        return _described(error, self._shows_errors)
 
     def _tell_retries(self, report: Report) -> None:
-        """Once for each scope, until an item that `Outcome.retry` had kept back passes."""
+        """Once for each scope, for as long as `Outcome.retry` keeps any message back there."""
         lease, verdict, now = report.lease, report.settlement.verdict, report.change.at
-        where = _where(report, False)
-        if RETRIED in verdict.wakes:
-            self._retrying.pop(where, None)
-        kept = [b.failing_since or now for b in verdict.batches if b.suspect and not b.suspects]
-        if where in self._retrying or now < min(kept, default=now) + DOWN_AFTER:
+        kept = [batch for batch in verdict.batches if batch.suspect and not batch.suspects]
+        first = min(kept, key=lambda batch: batch.failing_since or now, default=None)
+        if not first or now < (since := first.failing_since or now) + DOWN_AFTER:
             return
-        self._retrying[where] = None
+        where = _where(report, False)
+        until = self._retrying.get(where, 0)
+        self._retrying[where] = max(until, first.due_at)
         if len(self._retrying) > REMEMBERED:
             self._retrying.popitem(last=False)
-        if self._is_news(report, "retries", lease.scope):
+        if since > until and self._is_news(report, "retries", lease.scope):
             _say(
                 report, WARNING,
                 "is degraded. Outcome.retry has kept messages back since %s. They are tried ever "
                 "less often, and will be dead after %s.",
-                stamp(to_datetime(min(kept))), span(report.handler.give_up_after),
+                stamp(to_datetime(since)), span(round(first.dead_at - since)),
             )  # fmt: skip
 
     def _tell_suspects(self, report: Report) -> None:
@@ -243,12 +257,14 @@ class LogObserver(Observer):
             handled = set(verdict.handled)
             passed = sum(item[-1] in handled for item in lease.items)
             _say(report, INFO, "%s passed.", counted(passed, "suspect"))
-        if verdict.error is None or lease.batch.suspect:
+        if verdict.error is None or _is_suspect(lease.batch):
             return
-        for suspect in (batch for batch in verdict.batches if batch.suspect and batch.suspects):
+        for suspect in filter(_is_suspect, verdict.batches):
             seq = suspect.items[-1][-1]
             error, known = verdict.errors.get(seq, verdict.error), lease.batch.suspicions.get(seq)
-            if error is None or (known and known.reported and known.dead_at):
+            if error is None or (
+                known and known.reported and known.dead_at and not known.is_retried
+            ):
                 continue
             if self._is_few(report, "suspects", lease.scope, error):
                 message_id = next(row.id for row in lease.rows if row.seq == seq)
@@ -345,6 +361,10 @@ def _where(report: Report, all_scopes: bool) -> str:
     return f"{lease.queue} (all scopes)" if all_scopes else describe_scope(lease.queue, lease.scope)
 
 
+def _is_suspect(batch: Batch) -> bool:
+    return batch.suspect and batch.suspects > 0
+
+
 def _is_patient(report: Report) -> bool:
     probe = report.handler.probe
     return probe.method is Method.BISECT or probe.retry_for > 0
@@ -373,16 +393,14 @@ def _summarise(report: Report, tally: Counter[str]) -> None:
 
 def _outlook(report: Report, suspect: Batch) -> str:
     """When a new suspect will be dead, which may depend on calls that are yet to come."""
-    probe, latest = (
-        report.handler.probe,
-        span(round(suspect.dead_at - (suspect.failing_since or 0))),
-    )
+    probe, lifetime = report.handler.probe, suspect.dead_at - (suspect.failing_since or 0)
+    latest = span(round(lifetime))
     if report.policy.max_attempts:
         latest += f", or once it has failed {counted(report.policy.max_attempts, 'time')}"
     undecided = all(
         item.retry_from and item.singled_out_at is None for item in suspect.suspicions.values()
     )
-    if probe.method is Method.BISECT and undecided:
+    if probe.method is Method.BISECT and undecided and lifetime > probe.retry_for:
         soonest = span(probe.retry_for)
         return f"if it still fails after {soonest} while other calls pass, or else after {latest}"
     return f"if it still fails after {latest}"

@@ -16,7 +16,7 @@ A batch is at one of three stages, each with its module. At any, its items may b
     Retrying -> Suspect   a single item is out of attempts, or any batch under `Probe.none`
     Probing  -> Suspect   an item fails alone. The rest stay `Probing`.
     Probing  -> Retrying  its error turns out to be a rate limit's, or it is too large
-    Suspect  -> Retrying  it is joined to other suspects, or loses an item that was bad
+    Suspect  -> Retrying  it is joined to others, loses a bad item, or first fails after retries
     Suspect  -> Probing   it has several items, from `Probe.none`, and they are split after all
     any      -> Retrying or Suspect, for each item that an `Outcome` fails or retries
 """

@@ -15,6 +15,7 @@ from thresher.core.policy.throttling import MAX_WAIT, PATIENCE, throttle
 
 FREE_FAILURES = 24
 MIN_WAIT = 0.05
+BACKOFF = 0.3, 0.8  # the range of a wait, as a share of the run's age
 # Calls that may skip the wait, counted together: for a new message, for one in a scope that has
 # not failed, and for a scope that has been passing.
 SPARES_IF_NEW, SPARES_IF_UNFAILED, SPARES_IF_TRUSTED = 3, 6, 9
@@ -67,6 +68,11 @@ def began(health: Health, scope: Scope, policy: Policy, now: float, random: Rand
     return replace(health, next_try=now + min(wait, longest))
 
 
+def least_wait(health: Health, policy: Policy, now: float) -> float:
+    """About the soonest that the scope's own breaker lets the next call go."""
+    return BACKOFF[0] * (now - (health.run.since or now)) if is_open(health, policy) else 0
+
+
 def _wait(health: Health, policy: Policy, now: float, random: Random) -> float:
     run, limit = health.run, throttle(health, now)
     if run.since is None:
@@ -74,7 +80,7 @@ def _wait(health: Health, policy: Policy, now: float, random: Random) -> float:
     wait = max(limit.spacing, limit.wait / 2) if limit else 0
     if not ((limit and limit.error) or is_open(health, policy)):
         return wait
-    backoff = (now - run.since) * random.uniform(0.3, 0.8)
+    backoff = (now - run.since) * random.uniform(*BACKOFF)
     if now > run.since + PATIENCE and run.failures < FREE_FAILURES:
         backoff /= 2  # or bad luck in a brownout would soon pass for an outage
     beyond_chance = run.failures > 5 + policy.handler.concurrency

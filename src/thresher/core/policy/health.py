@@ -28,7 +28,8 @@ def ended(
     health: Health, queue: Health, lease: Lease, verdict: Verdict, size: int, now: float
 ) -> tuple[Health, Health]:
     """The scope's and the handler's health after a call."""
-    if health is queue is WELL and verdict.signal is Signal.PASSED and lease.kind is Kind.FRESH:
+    passed_whole = verdict.signal is Signal.PASSED and not verdict.errors
+    if health is queue is WELL and passed_whole and lease.kind is Kind.FRESH:
         return health, queue
     health, queue = _learn(health, lease, verdict, now), _learn(queue, lease, verdict, now)
     if verdict.pause is not None:
@@ -39,9 +40,10 @@ def ended(
     elif verdict.signal is Signal.PASSED:
         passed = max(health.last_pass_seq, lease.health.failure_seq)
         health = replace(health, last_pass_seq=passed, canaries=lease.kind is Kind.CANARY)
-    elif verdict.has_failure:
-        canaries = health.canaries and lease.kind is not Kind.CANARY
-        health = replace(health, failure_seq=health.failure_seq + 1, canaries=canaries)
+    elif verdict.has_failure and lease.kind is Kind.CANARY:
+        health = replace(health, canaries=False)
+    if verdict.has_failure:  # beside a pass too, which may have come before an outage began
+        health = replace(health, failure_seq=health.failure_seq + 1)
     if health.size_limit or health.throttle or lease.batch.error:
         health = _resized(health, lease.batch, verdict, size, now)
     return health, queue
@@ -77,11 +79,11 @@ def _failed(health: Health, lease: Lease, verdict: Verdict, now: float) -> Healt
     if verdict.signal is Signal.FAILED_AS_USUAL:
         wait = min(wait, PATIENCE)
     else:
-        only = lease.call_id if lease.batch.count == 1 and not verdict.transient else ""
+        only = "" if verdict.transient else _only_failure(lease, verdict)
         run = replace(
             run,
             only=only if only == run.only or not run.failures else "",
-            since=run.since or now,
+            since=min(run.since or now, now),  # the clock may have been put back
             latest=now,
             failures=run.failures + 1,
             alone=run.alone + sum(batch.suspect for batch in verdict.batches),
@@ -89,6 +91,13 @@ def _failed(health: Health, lease: Lease, verdict: Verdict, now: float) -> Healt
         )
     next_try = max(health.next_try, now + min(wait, MAX_WAIT)) if limit else health.next_try
     return replace(health, run=run, throttle=limit, next_try=next_try)
+
+
+def _only_failure(lease: Lease, verdict: Verdict) -> str:
+    """The id of the message that has failed, if just one item has."""
+    errors = verdict.errors
+    failed = [item[-1] for item in lease.items if not errors or errors.get(item[-1]) is not None]
+    return next((row.id for row in lease.rows if [row.seq] == failed), "")
 
 
 def _resized(health: Health, batch: Batch, verdict: Verdict, size: int, now: float) -> Health:

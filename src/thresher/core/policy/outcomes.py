@@ -4,6 +4,7 @@ An item that is failed, or retried with no delay, is judged as if it had been a 
 """
 
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 from random import Random
 from typing import NamedTuple
 
@@ -11,20 +12,35 @@ from msgspec.structs import replace
 
 from thresher.core.diagnosis import leaves
 from thresher.core.messages import Members, Row, position
-from thresher.core.ordering import followers, without
 from thresher.core.policy.retrying import FIRST_BACKOFF
-from thresher.core.policy.state import Batch, Lease, Policy, Retrying, Signal, Suspect, Verdict
+from thresher.core.policy.state import (
+    RETRIED,
+    Batch,
+    Lease,
+    Policy,
+    Retrying,
+    Signal,
+    Suspect,
+    Verdict,
+)
 from thresher.core.policy.verdicts import Judge
 from thresher.core.rules import Death, Poison, Said
 
-_WORST_FIRST = (Signal.FAILED, Signal.FAILED_AS_USUAL, Signal.ANSWERED)
+_WORST_FIRST = (Signal.FAILED, Signal.FAILED_AS_USUAL, Signal.ANSWERED, Signal.NOTHING)
 
 
 def judge_outcome(
     lease: Lease, said: Mapping[int, Said], policy: Policy, now: float, random: Random
 ) -> Verdict:
     rows = {row.seq: row for row in lease.rows}
-    return _Outcome(Judge(lease, policy, now, random), said, rows, random.random()).verdict()
+    outcome = _Outcome(Judge(lease, policy, now, random), said, rows, random.random())
+    verdict = outcome.verdict()
+    # An item that was done, and must run again for its key, would commit its writes twice.
+    if policy.handler.connection and any(map(outcome.is_done, rows.keys() & verdict.requeued)):
+        verdict = outcome._replace(undone=True).verdict()
+    elif verdict.handled and lease.batch.suspicions:
+        verdict = outcome._replace(others_passed=True).verdict()
+    return outcome.call.reported(verdict)
 
 
 class _Outcome(NamedTuple):
@@ -32,21 +48,30 @@ class _Outcome(NamedTuple):
     said: Mapping[int, Said]
     rows: dict[int, Row]
     seed: float  # all items get the same jitter, so that they come back as one batch
+    others_passed: bool = False
+    undone: bool = False  # the call is rolled back, so the items that were done run again
+
+    def is_done(self, seq: int) -> bool:
+        return seq not in self.said or isinstance(self.said[seq], Death)
 
     def verdict(self) -> Verdict:
-        lease, said = self.call.lease, self.said
-        parts = self._judge_items()
+        lease = self.call.lease
+        parts, done, requeued = self._judge_items()
         batches = _together([batch for part in parts for batch in part.batches], lease.batch)
         retry = {seq: at for part in parts for seq, at in part.retry.items()}
-        waiting = {*retry, *(seq for batch in batches for item in batch.items for seq in item)}
-        requeued = followers(lease.batch.items, waiting, lease.keys) if waiting else []
-        staying = waiting.union(requeued)
-        handled = [seq for seq in self.rows if seq not in said and seq not in staying]
-        dead = {seq: death for seq, death in said.items() if isinstance(death, Death)}
-        dead |= {seq: death for part in parts for seq, death in part.dead.items()}
+        waiting = len(retry) + sum(len(item) for batch in batches for item in batch.items)
+        if self.undone and done:
+            again = replace(lease.batch.only(done), due_at=self.call.now, stage=Retrying())
+            batches, done = [*batches, replace(again, failing_since=None, canary=False)], []
+        ended = {seq: self.said.get(seq) for item in done for seq in item}
+        handled = [seq for seq in self.rows if seq in ended and seq not in self.said]
+        dead = {seq: death for seq, death in ended.items() if isinstance(death, Death)}
         signals = {part.signal for part in parts} | {Signal.ANSWERED}
         pauses = [part.pause for part in parts if part.pause is not None]
-        verdict = Verdict(
+        # The call's error is the one that bears most on its scope.
+        parts.sort(key=lambda part: (-(part.pause or 0), _WORST_FIRST.index(part.signal)))
+        failed_all = all(isinstance(self.said.get(seq), BaseException) for seq in self.rows)
+        return Verdict(
             Signal.PASSED if handled else next(filter(signals.__contains__, _WORST_FIRST)),
             counted=len(pauses) < len(lease.items),
             error=next((part.error for part in parts if part.error is not None), None),
@@ -54,53 +79,71 @@ class _Outcome(NamedTuple):
             transient=any(part.transient for part in parts),
             handled=handled,
             discarded=[seq for part in parts for seq in part.discarded],
-            dead={seq: death for seq, death in dead.items() if seq not in staying},
+            dead=dead | {seq: death for part in parts for seq, death in part.dead.items()},
             retry=retry,
             requeued=requeued,
             batches=batches,
             pause=max(pauses, default=None),
             pause_all=any(part.pause_all for part in parts),
             retry_after=max((part.retry_after for part in parts), default=0),
-            repeats=len(waiting) == len(self.rows),
+            repeats=waiting == len(self.rows),
+            undone=self.undone or failed_all,
         )
-        return self.call.reported(verdict)
 
-    def _judge_items(self) -> list[Verdict]:
-        """In order. An item behind one of its key that must wait is not judged: it runs again."""
-        lease, keys, parts = self.call.lease, self.call.lease.keys, []
-        named = {seq for seq, its in self.said.items() if not isinstance(its, Death)}
-        unnamed = self.rows.keys() - self.said.keys()
-        others_passed = bool(unnamed.difference(followers(lease.items, named, keys)))
+    def _judge_items(self) -> tuple[list[Verdict], list[Members], list[int]]:
+        """The verdicts on the items that failed or are retried, the items that are done, and the
+        members that go back in line, unjudged, because one of their keys must wait."""
+        keys, parts, done, requeued = self.call.lease.keys, [], [], []
         held: dict[str, float] = {}  # the delay that each key has been given
-        for item in without(lease.items, self.rows.keys() - named):
-            its, own = self.said[item[-1]], {keys[seq] for seq in item if seq in keys}
+        redone: set[str] = set()
+        for item in self._items():
+            its, own = self.said.get(item[-1]), {keys[seq] for seq in item if seq in keys}
             delay = its if isinstance(its, float | int) else 0
-            if any(held[key] >= delay for key in own & held.keys()):
+            ahead = [held[key] for key in own & held.keys()]
+            is_done = item[-1] in self.rows and self.is_done(item[-1])
+            if max(ahead, default=-1) >= delay or (own & redone and not is_done):
+                requeued += item
+            elif is_done:
+                done.append(item)
+                redone.update(own if self.undone else ())
                 continue
-            if isinstance(its, float | int):
-                part = self._delayed(item, its)
+            elif item[-1] not in self.rows:  # the rest of a probe
+                continue
             else:
-                assert not isinstance(its, Death)
-                part = self._alone(item, its, others_passed)
-            if part.retry or part.batches:
-                held |= dict.fromkeys(own, delay)
-            parts.append(part)
-        return parts
+                is_error = its is None or isinstance(its, BaseException)
+                part = self._alone(item) if is_error else self._delayed(item, delay, bool(ahead))
+                parts.append(part)
+                if not (part.retry or part.batches):
+                    continue
+            held |= dict.fromkeys(own, max([delay, *ahead]))
+        return parts, done, requeued
 
-    def _delayed(self, item: Members, delay: float) -> Verdict:
-        newest, handler = self.rows[item[-1]], self.call.policy.handler
-        if self.call.now >= (newest.failing_since or self.call.now + 1) + handler.give_up_after:
+    def _items(self) -> Iterable[Members]:
+        """The batch's, cut wherever a batcher has regrouped members, and their fates differ."""
+        for item in self.call.lease.batch.items:
+            for _, members in groupby(item, lambda seq: self.said.get(seq, "handled")):
+                yield list(members)
+
+    def _delayed(self, item: Members, delay: float, is_behind: bool) -> Verdict:
+        newest, handler, now = self.rows[item[-1]], self.call.policy.handler, self.call.now
+        batch = self._batch_of(item)
+        since = batch.failing_since if batch.suspicions else newest.failing_since
+        if since and now >= since + handler.give_up_after:
             death = Death("Outcome.retry", "it was still being retried after give_up_after")
             return Verdict(dead=dict.fromkeys(item, death))
         if newest.attempts >= handler.probe.attempts:
             delay = max(delay, FIRST_BACKOFF)  # retry(item, 0) must not spin for days
-        due = dict.fromkeys(item, self.call.now + delay)
-        return Verdict(retry=due, errors=dict.fromkeys(item, None))
+        if (
+            batch.suspicions and not is_behind
+        ):  # only a batch keeps a record, but it waits for no key
+            stage = Suspect(soon_at=now + delay) if batch.suspect else batch.stage
+            return Verdict(batches=[replace(batch, due_at=now + delay, stage=stage)])
+        return Verdict(retry=dict.fromkeys(item, now + delay), errors=dict.fromkeys(item, None))
 
-    def _alone(self, item: Members, error: BaseException | None, others_passed: bool) -> Verdict:
+    def _batch_of(self, item: Members) -> Batch:
+        """As it would be if the item had been by itself all along."""
         old = self.call.lease.batch
         known = old.suspicions.get(item[-1])
-        stage = Suspect() if known and known.dead_at else Retrying(known.failures if known else 0)
         batch = Batch(
             old.root,
             [item],
@@ -110,13 +153,19 @@ class _Outcome(NamedTuple):
             failure_seq=old.failure_seq,
             failing_since=known.since if known else old.failing_since,
             suspicions={item[-1]: known} if known else {},
-            stage=stage,
         )
+        if known and known.dead_at:
+            return replace(
+                batch, error=RETRIED if known.is_retried else known.error, stage=Suspect()
+            )
+        return replace(batch, stage=Retrying(known.failures - known.retries if known else 0))
+
+    def _alone(self, item: Members) -> Verdict:
+        call, error = self.call, self.said[item[-1]]
+        assert error is None or isinstance(error, BaseException)
         rows = sorted(map(self.rows.__getitem__, item), key=position)
-        lease = replace(self.call.lease, batch=batch, rows=rows)
-        judge = Judge(
-            lease, self.call.policy, self.call.now, Random(self.seed), True, others_passed
-        )
+        lease = replace(call.lease, batch=self._batch_of(item), rows=rows)
+        judge = Judge(lease, call.policy, call.now, Random(self.seed), True, self.others_passed)
         if error is None:
             verdict = judge.retried()
         else:

@@ -104,7 +104,7 @@ def _due(scope: Scope, policy: Policy, now: float) -> dict[Kind, float]:
         due[Kind.FRESH] = due[Kind.CANARY] = ripe_at(scope, policy, now)
         # A probe tells more than further new batches that fail, so those come ever later.
         excess = min(run.failures, breaker.FREE_FAILURES) - 1 - policy.handler.concurrency
-        if run.since and excess > 0 and policy.patient:
+        if run.since and run.since <= now and excess > 0 and policy.patient:
             due[Kind.FRESH] = max(due[Kind.FRESH], run.since + excess * breaker.MIN_WAIT)
     if scope.resume_at is not None:
         # A drain sits out the attempts, but not a long Retry-After.

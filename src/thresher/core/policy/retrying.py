@@ -5,7 +5,7 @@ from random import Random
 from msgspec.structs import replace
 
 from thresher.core.messages import Members
-from thresher.core.policy import suspects
+from thresher.core.policy import breaker, suspects
 from thresher.core.policy.state import Batch, Ending, Lease, Retrying, Suspicion, Verdict
 from thresher.core.policy.throttling import MAX_WAIT, MEMORY, patience, throttle
 from thresher.core.rules import Rule
@@ -32,6 +32,9 @@ def again(
     excused_for = waits_out_limits and patience(batch.error, now, health, call.lease.queue_health)
     if batch.canary and not rule:
         repeats = excusable and not excused_for and call.random.random() < CANARY_REPEATS
+        # One that is not due by the breaker's next try would be passed over, and left by itself.
+        pace = breaker.least_wait(health, policy, now)
+        repeats = repeats and not (item and suspects.wait(item, now) > pace)
         stage = replace(batch.retrying, by_rule=False) if batch.retrying else batch.stage
         verdict = Verdict(batches=[replace(batch, stage=stage)])
         return verdict if repeats and health.run.tries else None

@@ -59,8 +59,10 @@ class Suspicion(Struct, frozen=True, omit_defaults=True):
     since: float
     error: str  # its signature
     failures: int = 0  # times that it has failed alone
+    retries: int = 0  # those of them up to its last `Outcome.retry`. They use none of `attempts`.
     retry_from: float | None = None  # when `retry_for` began to run; None while it looks transient
     singled_out_at: float | None = None  # since when it is known to fail while other calls pass
+    saw_pass: bool = False  # a call has passed since it began to fail
     due_at: float | None = None  # its next try
     dead_at: float = 0  # once it is a suspect: from when a failure kills it, if nothing changes
     spared: bool = False  # it has outlived such a time, because something did change
@@ -69,6 +71,11 @@ class Suspicion(Struct, frozen=True, omit_defaults=True):
     crashes: int = 0  # times that it was set aside for ending its worker
     size: int = 0
     weight: float = 0
+
+    @property
+    def is_retried(self) -> bool:
+        """Whether it has had no error since `Outcome.retry`, also if a newer value inherits it."""
+        return self.retries >= max(self.failures, 1)
 
 
 class Retrying(Struct, frozen=True, omit_defaults=True, tag="retrying"):
@@ -168,7 +175,7 @@ class Run(Struct, frozen=True, omit_defaults=True):
     latest: float = 0
     failures: int = 0
     alone: int = 0  # those that left a suspect
-    only: str = ""  # the call's id, if all were of one item, with no error that looked transient
+    only: str = ""  # the message's id, if just one has failed, with no error that looked transient
     scopes: tuple[str, ...] = ()  # the first few that they belong to
     tries: int = 0  # calls since it began to look like an outage
     newest_tried: float = 0  # the place in the queue of the newest canary
@@ -298,7 +305,7 @@ class Verdict(Struct, frozen=True, gc=False):
     signal: Signal = Signal.NOTHING
     counted: bool = True  # whether the call adds to its members' attempts
     error: BaseException | None = None
-    # Of the members that an `Outcome` has failed, or with None retried. `error` is then the first.
+    # Of the members that an `Outcome` has failed, or with None retried. `error` is one of them.
     errors: Mapping[int, BaseException | None] = _NONE
     transient: bool = False  # the error looks so
     handled: Sequence[int] = ()
@@ -306,6 +313,7 @@ class Verdict(Struct, frozen=True, gc=False):
     dead: Mapping[int, Death] = _NONE
     retry: Mapping[int, float] = _NONE  # those that were given a delay, and when each is due
     repeats: bool = False  # an `Outcome` has all the members run again
+    undone: bool = False  # the call returned, but its writes and follow-ups do not count
     requeued: Sequence[int] = ()
     batches: Sequence[Batch] = ()
     pause: float | None = None

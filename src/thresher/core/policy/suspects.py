@@ -34,17 +34,23 @@ def record(call: Ending, error: str, transient: bool) -> Suspicion:
     # The last failure was its own if it ran alone, or if the rest of that call has since passed.
     # One outage cannot explain two such failures with a pass between them.
     its_own = known or ((probe := batch.probing) and probe.failed == 1 and probe.passed)
-    if call.others_passed or (its_own and lease.follows_a_pass):
-        item = replace(item, singled_out_at=item.singled_out_at or now)
+    if (known and call.others_passed) or (its_own and lease.follows_a_pass):
+        item = _after_pass(item, now)
+    if error == RETRIED or item.is_retried:  # the next error is a first failure
+        retries = item.failures + (error == RETRIED)
+        item = replace(item, retries=retries, singled_out_at=None, dead_at=0)
     return replace(
         item,
+        # A time from the future is from a clock that has since been put back.
+        since=min(item.since, now),
+        singled_out_at=item.singled_out_at and min(item.singled_out_at, now),
         error=error,
         failures=item.failures + 1,
         due_at=None,
         reported=call.by_outcome,
         spared=item.spared or now >= item.dead_at > 0,
         recovered_at=_recovered_at(item, error, lease, now),
-        retry_from=None if transient else item.retry_from or now,
+        retry_from=None if transient else min(item.retry_from or now, now),
         size=sum(row.size for row in lease.rows),
         weight=lease.rows[-1].weight or 0,
     )
@@ -106,7 +112,8 @@ def set_aside(call: Ending, item: Suspicion, crashed: bool = False, not_before: 
         due_at = max(due_at, soon_at, now + MAX_WAIT)
     # Its last try is on time. If that turns out not to be the last, no other is brought forward.
     due_at = min(due_at, item.since + policy.handler.give_up_after if item.spared else end)
-    item = replace(item, due_at=due_at, dead_at=end)
+    item = replace(item, due_at=due_at, dead_at=_capped(item, max(due_at, not_before), end, policy))
+    awaits_pass = unproven and (crashed or not item.saw_pass)
     return Batch(
         lease.batch.root,
         lease.items,
@@ -117,7 +124,7 @@ def set_aside(call: Ending, item: Suspicion, crashed: bool = False, not_before: 
         error=item.error,
         failing_since=item.since,
         suspicions={lease.items[-1][-1]: item},
-        stage=Suspect(max(soon_at, not_before), max(pass_at, not_before) if unproven else None),
+        stage=Suspect(max(soon_at, not_before), max(pass_at, not_before) if awaits_pass else None),
     )
 
 
@@ -143,14 +150,27 @@ def join(due: Sequence[Batch], root: str, health: Health, policy: Policy, now: f
             break
         items += batch.items
         follows_a_pass = health.last_pass_seq >= batch.failure_seq
-        singled_out_at = item.singled_out_at or (now if follows_a_pass else None)
-        suspicions[items[-1][-1]] = replace(item, singled_out_at=singled_out_at)
+        suspicions[items[-1][-1]] = _after_pass(item, now) if follows_a_pass else item
     if len(items) < 2:
         return due[0]
     failure_seq = max(batch.failure_seq for batch in due[: len(items)])
     return Batch(
         root, items, priority=due[0].priority, failure_seq=failure_seq, suspicions=suspicions
     )
+
+
+def _after_pass(item: Suspicion, now: float) -> Suspicion:
+    """A pass singles out an item that has had an error, but not one that is only retried."""
+    singled_out_at = None if item.is_retried else item.singled_out_at or now
+    return replace(item, saw_pass=True, singled_out_at=singled_out_at)
+
+
+def _capped(item: Suspicion, at: float, end: float, policy: Policy) -> float:
+    """About when it has the last try that `max_attempts` allows, if that is before `end`."""
+    left = (policy.max_attempts or math.inf) - item.failures
+    while left > 1 and at < end:
+        at, left = at + 0.9 * max(wait(item, at), SHORTEST_WAIT), left - 1  # the jitter's mean
+    return min(at, end)
 
 
 def _on_grid(at: float, most_early: float) -> float:

@@ -63,12 +63,11 @@ class Judge(Ending, frozen=True):
         if reason := self._final(item):
             return self._kill(RETRIED, reason.replace("failing", "being retried"))
         wait = suspects.wait(item, self.now)
-        if item.failures >= self.policy.handler.probe.attempts or wait > MAX_WAIT:
+        if batch.suspect or item.failures >= self.policy.handler.probe.attempts or wait > MAX_WAIT:
             return Verdict(batches=[suspects.set_aside(self, item)])
         due_at = self.now + max(retrying.backoff(item.failures - 1, self.random), wait)
         batch = replace(batch, due_at=due_at, suspicions={batch.items[0][-1]: item})
-        stage = Retrying(item.failures) if batch.retrying else batch.stage
-        return Verdict(batches=[replace(batch, stage=stage)])
+        return Verdict(batches=[replace(batch, stage=Retrying())])
 
     def raised(self, error: BaseException, named: Mapping[int, Death] | None = None) -> Verdict:
         """The handler raised. `named` are the members that a `Poison` in the error names.
@@ -166,6 +165,8 @@ class Judge(Ending, frozen=True):
         asked = diagnosis.retry_after(error, now) if policy.patient and not rule else 0
         due_at = now + min(asked, MAX_RETRY_AFTER) if asked else 0
         batch = replace(lease.batch, error=diagnosis.signature(error), due_at=due_at)
+        if lease.batch.error == RETRIED:  # it was set aside with all its attempts still to come
+            batch = replace(batch, stage=Retrying())
         item, transient = None, not crashed and diagnosis.looks_transient(error)
         if batch.count == 1 or policy.handler.probe.method is Method.NONE:
             item = suspects.record(self, batch.error, transient and policy.bisects)

@@ -224,8 +224,8 @@ def _troubled(
         if now < health.paused_until < FOREVER:
             state, at, since = "paused", health.paused_until, None
         elif waits and is_down(health, now):
-            if since and dead_at and handler and bisects:  # none dies meanwhile
-                dead_at = since + handler.give_up_after
+            if since and dead_at and handler and bisects and not handler.max_attempts:
+                dead_at = since + handler.give_up_after  # none dies meanwhile
             state, since = "down", health.run.since
         elif suspects or (since is not None and now >= since + DOWN_AFTER):
             state = "degraded"
