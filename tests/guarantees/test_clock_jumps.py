@@ -4,26 +4,19 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.support.messages import Job, Spy, jobs
+from tests.support.jumping_clock import JumpingClock
+from tests.support.messages import Job, Spy, by_key, jobs
 from tests.support.stepper import Stepper
 from tests.support.ticking import ticker_of
 from thresher import Cron, Every, Limit
-from thresher.clock import VirtualClock
 
 DAY = 86_400
 START = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
 
 
-class WrongClock(VirtualClock):
-    ahead = 0
-
-    def now(self):
-        return self.monotonic() + self.ahead
-
-
 @pytest.fixture
 def clock():
-    return WrongClock(START)
+    return JumpingClock(START)
 
 
 def ticks_under(open_app, url, clock, schedule, errors):
@@ -99,3 +92,133 @@ def test_a_handler_that_waited_in_the_future_keeps_nothing_back(open_app, shared
     clock.ahead = 0
     work(clock, Stepper(app), 15)
     assert spy.handled == [7]
+
+
+def timed_spy(clock, **options):
+    """A spy, and by number when each job was called, in real time."""
+    at = {}
+    return Spy(lambda items: at.update({j.n: clock.monotonic() for j in items}), **options), at
+
+
+def work_and_beat(clock, worker, seconds):
+    for _ in range(seconds):
+        worker.heartbeat.beat()
+        work(clock, worker, 1)
+
+
+def jump_ahead_and_back(clock, app, worker):
+    clock.ahead = DAY
+    app.publish(Job(0, "a"))
+    work_and_beat(clock, worker, 4)
+    clock.ahead = 0
+
+
+@pytest.mark.parametrize("keying", ["coalesce_by", "order_by", None])
+def test_debounce_still_waits_for_quiet(open_app, shared_url, clock, keying):
+    spy, at = timed_spy(clock, debounce=5, max_wait=60, **{keying: by_key} if keying else {})
+    app = open_app(shared_url, spy.handler, clock=clock)
+    worker = Stepper(app)
+    jump_ahead_and_back(clock, app, worker)
+    work_and_beat(clock, worker, 6)
+    assert spy.handled == [0]
+    for n in (1, 2, 3):
+        work_and_beat(clock, worker, 3)
+        app.publish(Job(n, "a"))
+    last = clock.monotonic()
+    work_and_beat(clock, worker, 7)
+    assert spy.calls[1:] == [[3] if keying == "coalesce_by" else [1, 2, 3]]
+    assert 5 <= at[3] - last <= 6
+
+
+@pytest.mark.parametrize("keying", ["coalesce_by", "order_by"])
+def test_max_wait_still_ends_a_debounce(open_app, shared_url, clock, keying):
+    spy, at = timed_spy(clock, debounce=5, max_wait=10, **{keying: by_key})
+    app = open_app(shared_url, spy.handler, clock=clock)
+    worker = Stepper(app)
+    jump_ahead_and_back(clock, app, worker)
+    work_and_beat(clock, worker, 6)
+    first = clock.monotonic()
+    for n in range(1, 8):
+        app.publish(Job(n, "a"))
+        work_and_beat(clock, worker, 2)
+    assert 10 <= at[spy.calls[1][-1]] - first <= 11
+
+
+def test_a_key_that_was_restless_during_the_jump_runs(open_app, shared_url, clock):
+    spy = Spy(debounce=2, max_wait=60, coalesce_by=by_key)
+    app = open_app(shared_url, spy.handler, clock=clock)
+    worker = Stepper(app)
+    clock.ahead = DAY
+    for n in range(4):
+        app.publish(Job(n, "a"))
+        work_and_beat(clock, worker, 1)
+    clock.ahead = 0
+    work_and_beat(clock, worker, 3)
+    assert spy.calls == [[3]]
+    assert app.status()["work"].pending == 0
+
+
+@pytest.mark.parametrize("keying", ["coalesce_by", "order_by", None])
+def test_a_batch_still_fills_for_max_wait_and_no_longer(open_app, shared_url, clock, keying):
+    spy, at = timed_spy(clock, max_wait=10, **{keying: by_key} if keying else {})
+    app = open_app(shared_url, spy.handler, clock=clock)
+    worker = Stepper(app)
+    jump_ahead_and_back(clock, app, worker)
+    work_and_beat(clock, worker, 11)
+    assert spy.handled == [0]
+    first = clock.monotonic()
+    for job in (Job(1, "a"), Job(2, "b")):
+        app.publish(job)
+        work_and_beat(clock, worker, 6)
+    assert spy.calls[1:] == [[1, 2]]
+    assert 10 <= at[1] - first <= 11
+
+
+def test_a_call_that_fails_across_the_step_back_is_tried_again(open_app, shared_url, clock):
+    def fail_once(_):
+        if len(spy.calls) == 1:
+            raise ConnectionError
+
+    spy = Spy(fail_once, max_wait=0)
+    app = open_app(shared_url, spy.handler, clock=clock)
+    app.publish(Job(0))
+    clock.ahead = DAY
+    worker = Stepper(app)
+    worker.heartbeat.beat()
+    call = worker.claim()
+    clock.ahead = 0
+    work_and_beat(clock, worker, 3)
+    worker.finish(call)
+    work_and_beat(clock, worker, 3)
+    assert spy.handled == [0]
+
+
+def test_a_worker_that_died_in_the_future_loses_its_call(open_app, shared_url, clock):
+    spy = Spy(max_wait=0, order_by=by_key)
+    app = open_app(shared_url, spy.handler, clock=clock, lease=8)
+    app.publish(Job(0, "a"))
+    clock.ahead = DAY
+    dead = Stepper(app)
+    dead.heartbeat.beat()
+    assert dead.claim()
+    clock.advance(4)
+    clock.ahead = 0
+    app.publish(Job(1, "a"))
+    worker = Stepper(app)
+    work_and_beat(clock, worker, 20)
+    assert spy.handled == [0, 1]
+    assert [one.id for one in app.status()["work"].workers] == [worker.context.id]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_what_failed_in_the_future_is_tried_again(open_app, shared_url, clock, is_replaced):
+    def fail_while_ahead(_):
+        if clock.ahead:
+            raise ConnectionError
+
+    spy = Spy(fail_while_ahead, max_wait=0)
+    app = open_app(shared_url, spy.handler, clock=clock, lease=8)
+    worker = Stepper(app)
+    jump_ahead_and_back(clock, app, worker)
+    work_and_beat(clock, Stepper(app) if is_replaced else worker, 20)
+    assert spy.handled == [0]

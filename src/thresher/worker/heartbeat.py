@@ -27,12 +27,14 @@ class Heartbeat:
         self._renewed_at: float | None = None
         self._offset = 0.0  # of the store's clock from the monotonic one
         self._patient_until = 0.0
+        self._from_the_future: set[tuple[str, str]] = set()
 
     def beat(self) -> None:
         """What has kept this worker from the store may have kept the others too, so after a gap
         they get time to renew. So they do after a jump of the store's clock. A worker that is
         starting cannot tell, and assumes a gap."""
         context, database = self._context, self._database
+        went_back = self._end_waits_from_the_future()  # first: its last beat may be the only sign
         stored_at = leases.renew(database, context.id, context.queues, context.lease)
         now, last = database.clock.monotonic(), self._renewed_at
         jump = 0 if last is None else stored_at - now - self._offset
@@ -41,15 +43,25 @@ class Heartbeat:
             # With one writer there is no connection to make anew, only a lock to wait for.
             patience = 2 * self.interval if database.one_writer else context.lease
             self._patient_until = now + patience
-        if went_back := jump < -MAX_WAIT:  # so its backoffs and pauses now end too late
-            for queue in context.queues:
-                pausing.try_now(database, queue, None)
         reaped = now >= self._patient_until and leases.reap(database)
         if self.release_unknown() or reaped or went_back:
             self._wake()
 
     def release_unknown(self) -> bool:
         return leases.release_unknown(self._database, self._context.id, self._held)
+
+    def _end_waits_from_the_future(self) -> bool:
+        """Backoffs and pauses that were set before the store's clock went back end too late.
+
+        The signs are in the store, since the worker that set them may be gone. A sign counts again
+        as it goes, because a call that was leased then reckons its own backoff from that time.
+        """
+        signs = leases.from_the_future(self._database, MAX_WAIT)
+        queues = {queue for _, queue in signs ^ self._from_the_future}
+        for queue in sorted(queues):
+            pausing.try_now(self._database, queue, None)
+        self._from_the_future = signs
+        return bool(queues)
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(self.interval):

@@ -167,6 +167,12 @@ def renew(database: Database, worker: str, queues: list[str], seconds: float) ->
         return tx.now
 
 
+def from_the_future(database: Database, margin: float) -> set[tuple[str, str]]:
+    """The id and queue of each heartbeat and lease that dates from before the clock went back."""
+    with database.read() as tx:
+        return {(id, queue) for id, queue in tx.run("from_the_future", margin=margin)}
+
+
 def reap(database: Database) -> bool:
     """Give up the leases that have run out for lost. Says whether there were any."""
     database.end_expired_transactions()  # first, because they may hold the rows that come next

@@ -59,6 +59,11 @@ INSERT INTO thresher_workers (id, host, pid, queues, started_at, seen_at, expire
 VALUES (:id, :host, :pid, :queues, NOW(), NOW(), NOW() + :lease)
 ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, expires_at = excluded.expires_at
 
+-- name: from_the_future
+SELECT w.id, q.value FROM thresher_workers AS w, EACH(w.queues) AS q WHERE w.seen_at > NOW() + :margin
+UNION ALL
+SELECT id, queue FROM thresher_leases WHERE began_at > NOW() + :margin
+
 -- name: drop_worker
 DELETE FROM thresher_workers WHERE id = :id
 
