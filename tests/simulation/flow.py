@@ -8,6 +8,7 @@ import thresher
 from thresher.core.policy.state import Kind
 
 DAY = 86_400
+ROUNDING = 1e-6
 # The ways in which `version_by` may give a message's version. Each keeps the order of versions.
 KINDS = {
     "number": lambda version: version,
@@ -34,6 +35,9 @@ class Flow:
             )
         self.kinds = random.sample(list(KINDS), random.choice([1, 3])) if self.versioned else []
         self.handled_versions = {}  # by lane, the latest, its kind and when it was handled
+        self.sent_behind = set()  # messages, while the clock was behind a time that it had shown
+        self.displaced = set()  # those whose arrival the store cannot tell, after a step back
+        self._counts_from = 0  # in real time
         self._kind_of = {}  # by message, as it was last published
         self._deploys = 0
         self._calls = defaultdict(list)  # by account, when each was leased and its items' weights
@@ -65,15 +69,19 @@ class Flow:
         is_lower = message.version < version and self._kind_of[message.n] == kind
         return is_lower and message.sent_at < at + DAY
 
-    def check_lease(self, lease, messages, running, dropped):
+    def check_lease(self, lease, messages, running, dropped, pending):
         """`messages` are by `seq`. `running` has a message of each other call that counts.
         `dropped` are the messages that this exchange found expired or outdated."""
         if self.limit and self.limit.concurrency and lease.kind is not Kind.RECOVER:
             account = self._account(next(iter(messages.values())))
             beside = [message for message in running if self._account(message) == account]
             assert len(beside) < self.limit.concurrency, "too many calls at once"
+        scope = next(iter(messages.values())).lane[:2]
         if self.debounce and lease.kind is Kind.FRESH:
+            if any(m.n in self.displaced and m.lane[:2] == scope for m in [*pending, *dropped]):
+                return
             times = {row.seq: row.sort_time for row in lease.rows}
+            times |= {seq: m.sent_at for seq, m in messages.items() if m.n in self.sent_behind}
             by_key = lease.rows[0].key and not lease.keys
             for group in lease.items if by_key else [list(times)]:
                 oldest, newest = min(map(times.get, group)), max(map(times.get, group))
@@ -82,14 +90,20 @@ class Flow:
                 due = min(newest + self.debounce, oldest + self.max_wait)
                 assert lease.began_at >= due, "it has not been quiet for long enough"
 
-    def check_call(self, lease, items):
+    def forget_calls(self, now):
+        """The store has lost count of those that were leased until now."""
+        self._calls.clear()
+        self._counts_from = now + ROUNDING
+
+    def check_call(self, items, leased_at):
         """`items` has the messages that each of the handler's items is made of."""
-        if not (limit := self.limit):
+        if not (limit := self.limit) or leased_at < self._counts_from:
             return
         calls = self._calls[self._account(items[0][0])]
-        calls.append((lease.began_at, [sum(message.weight for message in item) for item in items]))
-        for start in (at for at, _ in calls[-50:]):
-            window = [weights for at, weights in calls[-99:] if start <= at < start + limit.per]
+        calls.append((leased_at, [sum(message.weight for message in item) for item in items]))
+        near = [call for call in calls if abs(call[0] - leased_at) < limit.per]
+        for start in {at for at, _ in near if at <= leased_at}:  # each window that it is in
+            window = [weights for at, weights in near if start <= at < start + limit.per]
             assert len(window) <= (limit.calls or 1e9), "too many calls"
             assert sum(map(len, window)) <= (limit.items or 1e9), "too many items"
             assert sum(map(sum, window)) <= (limit.weight or 1e9), "too much weight"

@@ -1,6 +1,6 @@
 """A world in which an operator discards, dead-letters, retries and pauses, beside the workers."""
 
-from tests.simulation.world import World
+from tests.simulation.world import World, has_committed
 from thresher.core.policy.state import Kind
 from thresher.stores.admin import pausing
 from thresher.stores.admin.status import troubled_scopes
@@ -10,6 +10,8 @@ STATES = ("waiting", "running", "retrying", "scheduled")
 
 class OperatedWorld(World):
     """The checks of `World` hold as before: nothing is lost, settled twice, reordered or stuck."""
+
+    LEDGER = (*World.LEDGER, "paused")
 
     def __init__(self, seed):
         super().__init__(seed)
@@ -46,10 +48,10 @@ class OperatedWorld(World):
         matching, running = self._find(**filters), self._running()
         rehearsed = getattr(self.app.messages, action)(dry_run=True, **filters)
         count = getattr(self.app.messages, action)(**filters)
-        gone = self.messages.keys() - self.fates.keys() - self._find()
+        gone = self.pending - self._find()
         assert len(gone) == count == rehearsed
         assert gone <= matching - running, "it took a message that it should have left"
-        self.fates.update(dict.fromkeys(gone, "dead" if action == "dead_letter" else "discarded"))
+        self.end(gone, "dead" if action == "dead_letter" else "discarded")
         self.excused |= gone
         self.tries.options_changed = True  # what is left of a suspect's item starts afresh
 
@@ -59,6 +61,9 @@ class OperatedWorld(World):
         self.app.messages.retry(**filters)
         assert self._find(state="scheduled") == delayed - hurried
         self.position.update({n: (self.clock.now(), n) for n in hurried})
+        self.due_at |= dict.fromkeys(hurried, self.clock.monotonic())
+        if self.clock.is_behind:
+            self.displace(hurried)
 
     def pause(self):
         tenant = self.random.choice([None, *self.tenants])
@@ -90,7 +95,7 @@ class OperatedWorld(World):
             assert not self.paused & {None, tenant}, "a paused message was leased"
 
     def _filters(self):
-        random, pending = self.random, sorted(self.messages.keys() - self.fates.keys())
+        random, pending = self.random, sorted(self.pending)
         some = [str(n) for n in pending if random.random() < 0.2]
         return random.choice([
             {"ids": some}, {"ids": some}, {"ids": some[:1]}, {"ids": some, "state": "retrying"},
@@ -104,13 +109,13 @@ class OperatedWorld(World):
     def _running(self):
         """What the workers hold, of those whose heartbeat is in time."""
         live = {worker.id for worker in self.app.status()["work"].workers}
-        reader = self.app.runtime.database._open_reader()
-        kept = {id for (id,) in reader.execute("SELECT id FROM thresher_leases WHERE fate IS NULL")}
+        found = self.connection.execute("SELECT id FROM thresher_leases WHERE fate IS NULL")
+        kept = {id for (id,) in found}
         return {
             int(row.id)
             for worker in self.workers
             if worker.context.id in live
             for call in worker.dispatcher.calls()
-            if call.lease.id in kept
+            if call.lease.id in kept and not has_committed(call)
             for row in call.lease.rows
         }
