@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sqlite3
 from dataclasses import dataclass
+from uuid import uuid4
 
 import psycopg
 import pytest
@@ -338,22 +339,22 @@ def test_an_item_that_waits_for_one_of_its_keys_holds_back_the_others(make_app, 
 @pytest.mark.parametrize("how", ["fail", "retry", "delay"])
 def test_atomic_an_item_behind_one_that_runs_again_is_written_once(make_app, url, how):
     connection_type = psycopg.Connection if url.startswith("postgres") else sqlite3.Connection
-    calls, written = [], []
+    calls, written, table = [], [], f"written_{uuid4().hex}"  # tests share a database
 
     @thresher.batch(order_by=by_key)
     def work(items: list[Job], outcome: Outcome, connection: connection_type):
         calls.append([job.n for job in items])
-        connection.execute("CREATE TABLE IF NOT EXISTS written (n integer)")
+        connection.execute(f"CREATE TABLE IF NOT EXISTS {table} (n integer)")
         for job in items:
             if job.n in (0, 4) and len(calls) < 3 - job.n // 4:
                 named = {"fail": [ValueError()], "retry": [], "delay": [5]}[how]
                 (outcome.fail if how == "fail" else outcome.retry)(job, *named)
                 continue
-            connection.execute(f"INSERT INTO written VALUES ({job.n})")
+            connection.execute(f"INSERT INTO {table} VALUES ({job.n})")
             outcome.publish(Receipt(job.n))
             if job.n == 3:
                 outcome.dead_letter(job, "no")
-        written[:] = [n for (n,) in connection.execute("SELECT n FROM written")]
+        written[:] = [n for (n,) in connection.execute(f"SELECT n FROM {table}")]
 
     send, seen = receipts()
     app = make_app(work, send)
