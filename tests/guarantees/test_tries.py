@@ -6,13 +6,12 @@ from itertools import pairwise
 import pytest
 
 import thresher
-from tests.guarantees.test_clock_jumps import WrongClock
-from tests.guarantees.test_clock_jumps import work as work_for
+from tests.guarantees.test_clock_jumps import work_and_beat
+from tests.support.jumping_clock import JumpingClock
 from tests.support.messages import Job, Spy, by_key, dead, jobs
 from tests.support.stepper import Stepper
 from tests.support.trouble import Trial, after, early, outage
 from thresher import Drained, On, Outcome, Probe, RetryLater
-from thresher.stores.admin import pausing
 from thresher.stores.queue import leases
 
 HOUR, DAY = 3600, 86_400
@@ -304,13 +303,12 @@ def test_few_tries_after_the_clock_has_been_a_day_ahead(open_app, shared_url, co
     def fail(_):
         raise ConnectionError
 
-    clock, spy = WrongClock(1e9), Spy(fail, size=1, max_wait=0)
+    clock, spy = JumpingClock(1e9), Spy(fail, size=1, max_wait=0)
     app = open_app(shared_url, spy.handler, clock=clock)
     app.publish_many(jobs(count))
     clock.ahead = DAY
     worker = Stepper(app)
-    work_for(clock, worker, 4)
+    work_and_beat(clock, worker, 4)
     clock.ahead, before = 0, len(spy.calls)
-    pausing.try_now(app.runtime.database, spy.handler.name, None)  # as a worker's heartbeat does
-    work_for(clock, worker, 200)
+    work_and_beat(clock, worker, 200)
     assert 5 <= len(spy.calls) - before <= most
