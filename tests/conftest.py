@@ -2,6 +2,7 @@ import itertools
 import os
 import secrets
 import time
+from contextlib import ExitStack
 from random import Random
 
 import pytest
@@ -46,9 +47,15 @@ def _same_jitter_in_every_run(monkeypatch):
 
 @pytest.fixture(scope="session")
 def postgres_database():
-    """The URL of a database that this run has made for itself."""
-    with postgres.new_database() as url:
-        yield url
+    """The URL of a database that this run has made for itself.
+
+    Unless a server is named, it is on one that syncs nothing to disk. Each test makes a schema,
+    which takes three times as long on one that does, and minutes in all to drop.
+    """
+    with ExitStack() as stack:
+        named = os.environ.get("THRESHER_TEST_POSTGRES")
+        server = named or stack.enter_context(private_postgres()).url
+        yield stack.enter_context(postgres.new_database(server))
 
 
 @pytest.fixture
@@ -85,9 +92,9 @@ def memory_url():
     return "memory://"
 
 
-@pytest.fixture(params=["memory", "sqlite", "postgres"])
+@pytest.fixture(params=["memory", "postgres"])
 def url(request):
-    """Each kind of store, empty."""
+    """Each database, empty. SQLite runs the same code in memory as in a file."""
     return request.getfixturevalue(f"{request.param}_url")
 
 

@@ -13,13 +13,13 @@ SERVER = os.environ.get("THRESHER_TEST_POSTGRES", "postgresql:///postgres")
 
 
 @contextmanager
-def new_database():
+def new_database(server=SERVER):
     try:
-        admin = psycopg.connect(SERVER, autocommit=True, connect_timeout=5)
+        admin = psycopg.connect(server, autocommit=True, connect_timeout=5)
     except psycopg.OperationalError:
         pytest.skip("No PostgreSQL server answers. Start one, or set THRESHER_TEST_POSTGRES.")
     name = f"thresher_test_{secrets.token_hex(6)}"
-    parts = urlsplit(SERVER)
+    parts = urlsplit(server)
     with admin:
         admin.execute(f"CREATE DATABASE {name}")
         try:
