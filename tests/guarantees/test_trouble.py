@@ -157,6 +157,28 @@ def test_fair_thousands_of_failing_tenants_do_not_hold_up_a_healthy_one(known):
         assert sum(size == 20 for size in sizes) >= math.floor(0.9 * len(sizes))
 
 
+@pytest.mark.parametrize("have_passed", [False, True], ids=["new", "trusted"])
+@pytest.mark.parametrize(
+    ("latency", "size", "concurrency", "rate"),
+    [(0.002, 20, 1, 0.5), (0.02, 100, 4, 1), (0.02, 20, 1, 20), (0.1, 1, 10, 5)],
+)
+def test_fair_thousands_of_tenants_begin_to_fail_beside_one_that_has_been_passing(
+    have_passed, latency, size, concurrency, rate
+):
+    def tenant(job):
+        return str(job.n % 2000)
+
+    with Trial(latency=latency, size=size, concurrency=concurrency, seed=size) as trial:
+        trial.publish(500 * have_passed, tenant=tenant)
+        trial.finish()
+        trial.stream(rate, 2, tenant="healthy")
+        bad = range(len(trial.sent_at), len(trial.sent_at) + 2000)
+        trial.publish(2000, bad, tenant)
+        trial.stream(rate, 6, tenant="healthy")
+        trial.run(1)
+        assert trial.longest_wait(lambda n: n >= 500 * have_passed and n not in bad) < 1
+
+
 def test_fair_a_new_tenant_whose_first_batch_has_poison_is_not_lost_among_failing_ones():
     with Trial(latency=0.02, size=20) as trial:
         trial.publish(2000, range(2000), tenant=lambda job: f"failing {job.n}")

@@ -97,6 +97,7 @@ class Scheduler:
         self._last_lower = math.inf  # the priority that was last given a lower one's turn
         # Failing scopes:
         self._trusted: OrderedDict[str, None] = OrderedDict()  # the latest to pass comes last
+        self._trusted_failed = False  # since any scope last passed
         self._troubled_until = -math.inf
         self._favoured_next = True
 
@@ -221,7 +222,9 @@ class Scheduler:
         run, newest = state.health.run, level.newest
         # The first scopes to fail get turns too: their canaries show whether anything passes.
         others = [*newest, *run.scopes] if run.failures % 4 < 2 else [*run.scopes, *newest]
-        names = list(dict.fromkeys([*self._trusted, *others]))
+        # Once a trusted scope has failed, the latest to pass is the likeliest to pass again.
+        trusted = reversed(self._trusted) if self._trusted_failed else self._trusted
+        names = list(dict.fromkeys([*trusted, *others]))
         with self._database.read_indexed() as tx:
             found = scan.named(tx, self._policy, self._turn(level), state, names)()
         due = self._those_due(found, state, began)
@@ -313,6 +316,10 @@ class Scheduler:
         self.expect_more()
         self._note_health(result.queue)
         passed = [s.lease.scope for s in settlements if s.verdict.signal is Signal.PASSED]
+        self._trusted_failed = not passed and (
+            self._trusted_failed
+            or any(s.verdict.has_failure and s.lease.scope in self._trusted for s in settlements)
+        )
         for scope in list(dict.fromkeys(passed))[-TRUSTED_SCOPES:]:
             self._trusted[scope] = None
             self._trusted.move_to_end(scope)

@@ -17,8 +17,8 @@ FREE_FAILURES = 24
 MIN_WAIT = 0.05
 BACKOFF = 0.3, 0.8  # the range of a wait, as a share of the run's age
 # Calls that may skip the wait, counted together: for a new message, for one in a scope that has
-# not failed, and for a scope that has been passing.
-SPARES_IF_NEW, SPARES_IF_UNFAILED, SPARES_IF_TRUSTED = 3, 6, 9
+# not failed, for a scope that has been passing, and for one of which all that is true.
+SPARES_IF_NEW, SPARES_IF_UNFAILED, SPARES_IF_TRUSTED, SPARES_IF_ALL = 3, 6, 9, 12
 SPARE_INTERVAL = 0.5  # once those are used up
 NEW_FOR = 5
 
@@ -50,7 +50,9 @@ def opens_at(health: Health, scope: Scope, policy: Policy, now: float) -> float:
             if not own.throttle:
                 at = min(at, max(health.spared_at + SPARE_INTERVAL, first_minute_ends))
         if scope.trusted and own.run.failures < 3:
-            spares = SPARES_IF_TRUSTED
+            # Others may have been passing too, and their backlogs must not use up every spare.
+            has_sent_since = (scope.newest or 0) > (since or now) and not own.run.failures
+            spares = SPARES_IF_ALL if has_sent_since else SPARES_IF_TRUSTED
     return 0 if health.spares < spares else at
 
 
