@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from random import Random
 
 import thresher
+from thresher.core.messages import FRONT
 from thresher.core.policy.state import Mode
 from thresher.core.sources import Source
 from thresher.stores.queue.exchange import exchange
 from thresher.stores.queue.leases import renew
-from thresher.stores.queue.room import Claimant, Room
-from thresher.stores.queue.scan import Level
+from thresher.stores.queue.room import Claimant, Leased, Room, Turn
 from thresher.stores.sources import intake as sources
 
 HOSTILE = "<script>alert(1)</script> [bold]x[/nope] :smile: \x1b[2J\x9b31m\u202e\r{{7*7}}"
@@ -78,5 +78,5 @@ def lease(app, name="ship"):
     """Begin a call, as a worker that then goes silent."""
     policy = app.runtime.worker_context(Mode(draining=True)).policy(app.handlers[name])
     with exchange(app.runtime.database, policy, Claimant("silent", 30, Random(0)), []) as opened:
-        [claim] = opened.claim(Level(), {"": True}, Room(1))
-    return next(iter(claim.leases), None)
+        [answer] = opened.claim(Turn(0, {"": FRONT}, 1), Room(1))
+    return answer.leases[0] if isinstance(answer, Leased) else None

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from thresher.core.allowance import Charge
 from thresher.core.forming import Builder, NewBatch, still_fits, weights
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import FRONT, Position, Row, position, repeated_call
+from thresher.core.messages import FRONT, Position, Row, Stub, position, repeated_call
 from thresher.core.ordering import ordered_keys, without
 from thresher.core.policy import pacing, probing, suspects
 from thresher.core.policy.health import batch_size
@@ -284,7 +284,7 @@ class _Claim:
         return self._grant(Leased([lease], most_calls=most_calls))
 
     def _form_anew(
-        self, ids: list[str], batch: Batch, expired: list[rows.Expired], stored_keys: dict[int, str]
+        self, ids: list[str], batch: Batch, expired: list[Stub], stored_keys: dict[int, str]
     ) -> Answer:
         """A stored batch cannot run as it is. It loses what has expired, or else is broken up."""
         batches.drop(self._tx, ids)

@@ -7,10 +7,24 @@
 -- name: has_key_k
 queue = :queue AND scope = :scope AND length(m.key) > 0 AND m.key = k.value AND {has_joined}
 
+-- name: reads_every_row
+-- Whether a read of this line passes over none of its scope's waiting rows. It begins at the front,
+-- and none is blocked, has another priority or has yet to be woken.
+CAST(:place AS double precision) < 0
+AND (SELECT key FROM thresher_messages
+    WHERE queue = :queue AND scope = :scope AND state = 'blocked' ORDER BY key LIMIT 1) IS NULL
+AND (SELECT priority FROM thresher_messages
+    WHERE queue = :queue AND priority > :priority AND state = 'ready' ORDER BY priority LIMIT 1) IS NULL
+AND (SELECT priority FROM thresher_messages
+    WHERE queue = :queue AND priority < :priority AND state = 'ready'
+    ORDER BY priority DESC LIMIT 1) IS NULL
+AND (SELECT wake_at FROM thresher_messages
+    WHERE queue = :queue AND wake_at <= NOW() ORDER BY wake_at LIMIT 1) IS NULL
+
 -- name: hold_column
 -- `Row.hold`, for the row `m`. The numbers are those of `Hold`. The first part says whether its key is
 -- taken. A subquery that does not name `m` runs once, so that seldom costs a row a look-up. The second
--- part looks at the key's previous row, wherever that is, and so decides the order.
+-- part looks at the key's previous row, if the read may not have it, and so decides the order.
 CASE
     WHEN key IS NULL THEN 0
     WHEN key IN SET_OF(
@@ -28,7 +42,7 @@ CASE
         WHERE queue = :queue AND scope = :scope AND state = 'suspect' AND key = m.key
         LIMIT 1) IS NULL THEN 1
     ELSE 5
-END + coalesce((
+END + CASE WHEN {reads_every_row} THEN 0 ELSE coalesce((
     SELECT CASE WHEN state = 'blocked' THEN 2 ELSE 0 END + CASE
         WHEN priority < :priority AND state <> 'held' THEN 8
         WHEN state = 'ready' AND priority = :priority AND (place, seq) >= {start} THEN 0
@@ -39,7 +53,7 @@ END + coalesce((
     WHERE queue = :queue AND scope = :scope AND length(key) > 0 AND key = m.key
         AND (place, seq) < (m.place, m.seq) AND {has_joined}
     ORDER BY place DESC, seq DESC LIMIT 1
-), 0)
+), 0) END
 
 -- name: promote
 UPDATE thresher_messages AS m SET priority = r.priority

@@ -9,8 +9,6 @@ from thresher.core.handlers import AnyHandler
 from thresher.core.messages import FRONT, Position, Row, Stub, position
 from thresher.stores.protocol import ExchangeTransaction, Transaction
 
-Expired = Stub
-
 
 class Line(NamedTuple):
     """The ready rows that a batch is taken from, oldest first."""

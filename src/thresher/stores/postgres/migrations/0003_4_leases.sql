@@ -1,5 +1,4 @@
--- It shows a lease that was taken while the clock was far ahead. A worker of format 2 may still
--- lease, and leaves it 0.
+-- It shows a lease that was taken while the clock was far ahead. Format 2 leaves it 0.
 ALTER TABLE thresher_leases ADD began_at double precision NOT NULL DEFAULT 0;
 
 DROP INDEX thresher_batches_priorities;
