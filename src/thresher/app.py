@@ -270,7 +270,10 @@ class App:
     def status(self) -> dict[str, QueueStatus]:
         """Each queue by name, those whose handler is gone included."""
         feeds = {intake.source.name: intake.handlers for intake in self.runtime.intakes}
-        return read_status(self.runtime.database, self.handlers, feeds, self.runtime.timers)
+        runtime = self.runtime
+        return read_status(
+            runtime.database, self.handlers, feeds, runtime.timers, runtime.max_attempts
+        )
 
     def pause(self, handler: str | AnyHandler, tenant: str | None = None) -> None:
         """Hold a handler, or one tenant of it, on every worker. Running calls finish."""

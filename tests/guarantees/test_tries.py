@@ -312,3 +312,17 @@ def test_few_tries_after_the_clock_has_been_a_day_ahead(open_app, shared_url, co
     clock.ahead, before = 0, len(spy.calls)
     work_and_beat(clock, worker, 200)
     assert 5 <= len(spy.calls) - before <= most
+
+
+def test_max_attempts_of_the_app_shows_in_the_time_of_death_while_its_scope_is_down(
+    make_app, clock
+):
+    def act(items):
+        raise ConnectionError
+
+    app = make_app(Spy(act, max_wait=0).handler, max_attempts=20)
+    app.publish(Job(0))
+    Stepper(app).run(100)
+    status = app.status()["work"]
+    assert status.state == "down"
+    assert status.dead_at.timestamp() < clock.now() + HOUR

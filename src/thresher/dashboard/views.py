@@ -65,7 +65,8 @@ class Views:
 
     def troubled_scopes(self, queue: str) -> tuple[ScopeStatus, ...]:
         """As of now."""
-        scopes = status.troubled_scopes(self.database, queue, self.app.handlers.get(queue))
+        handler, most = self.app.handlers.get(queue), self.app.runtime.max_attempts
+        scopes = status.troubled_scopes(self.database, queue, handler, most)
         return status.scopes_without_error_text(scopes) if self.redacts else tuple(scopes)
 
     def page(self, template: str, query: QueryParams, /, **context: Any) -> Page:

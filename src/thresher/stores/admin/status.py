@@ -104,8 +104,10 @@ def read_status(
     handlers: Mapping[str, AnyHandler],
     feeds: Mapping[str, Collection[str]] | None = None,
     timers: Sequence[Timer] = (),
+    max_attempts: int | None = None,
 ) -> dict[str, QueueStatus]:
-    """`feeds` gives the queues that each source fills, by the source's name."""
+    """`feeds` gives the queues that each source fills, by the source's name. `max_attempts` is
+    the app's."""
     feeds = feeds or {}
     counts: dict[str, Counter[str]] = defaultdict(Counter, {name: Counter() for name in handlers})
     oldest: dict[str, float] = {}
@@ -126,7 +128,9 @@ def read_status(
     statuses = {}
     for queue, count in counts.items():
         whole = healths[queue].get(None, Health())
-        scopes = _troubled(queue, healths[queue], failed[queue], handlers.get(queue), now)
+        scopes = _troubled(
+            queue, healths[queue], failed[queue], handlers.get(queue), max_attempts, now
+        )
         state, reason, next_try, since = _explain(scopes, len(scopes))
         if queue not in handlers:
             state, next_try, since = "stranded", None, None
@@ -158,12 +162,12 @@ def read_status(
 
 
 def troubled_scopes(
-    database: Database, queue: str, handler: AnyHandler | None
+    database: Database, queue: str, handler: AnyHandler | None, max_attempts: int | None = None
 ) -> list[ScopeStatus]:
     """A queue's `scopes`, however many there are. It reads no message."""
     with database.read() as tx:
         healths, failed = _read_trouble(tx)
-        return _troubled(queue, healths[queue], failed[queue], handler, tx.now)
+        return _troubled(queue, healths[queue], failed[queue], handler, max_attempts, tx.now)
 
 
 def without_error_text(queue: QueueStatus) -> QueueStatus:
@@ -200,6 +204,7 @@ def _troubled(
     healths: dict[str | None, Health],
     failed: dict[str, _Failed],
     handler: AnyHandler | None,
+    max_attempts: int | None,
     now: float,
 ) -> list[ScopeStatus]:
     """The handler itself comes first. Then the worst state, and the longest in it."""
@@ -224,7 +229,13 @@ def _troubled(
         if now < health.paused_until < FOREVER:
             state, at, since = "paused", health.paused_until, None
         elif waits and is_down(health, now):
-            if since and dead_at and handler and bisects and not handler.max_attempts:
+            if (
+                since
+                and dead_at
+                and handler
+                and bisects
+                and not (handler.max_attempts or max_attempts)
+            ):
                 dead_at = since + handler.give_up_after  # none dies meanwhile
             state, since = "down", health.run.since
         elif suspects or (since is not None and now >= since + DOWN_AFTER):
