@@ -122,6 +122,7 @@ class World:
         self.delayed = set()
         self.held_back = set()  # by a delay that was set before a step back of the clock
         self.leased_at = {}  # by call, in real time
+        self.straddling = set()  # calls that go by the clock as it was before a jump
         self.called = set()
         self.written = []  # what the handler's transactions have committed
         self.expires_at = {}
@@ -248,6 +249,7 @@ class World:
         clock, before = self.clock, self.clock.now()
         clock.ahead = 0 if clock.ahead else self.random.choice(self.jumps)
         self._forget_tries()
+        self.straddling.update(self.leased_at)
         if clock.now() > before:
             # For all that the store can tell, limits' windows have ended, and so has the time that
             # what is failing had to recover.
@@ -513,7 +515,8 @@ class World:
         """Let time pass until a worker expects a call, or a lease may have run out."""
         wait = min(worker.dispatcher.next_at for worker in self.workers) - self.clock.monotonic()
         [(leased, scheduled, suspects, crashed)] = self.connection.execute(_WHAT_WAITS)
-        if leased or wait == math.inf:
+        is_hurrying = any(worker.heartbeat._from_the_future for worker in self.workers)
+        if leased or is_hurrying or wait == math.inf:
             return self._pass_time(LEASE + 1)
         # No wait is longer than the trouble has lasted, but for the last try of what crashes.
         if self.jumps and not (crashed or self.held_back & self.pending):
@@ -540,6 +543,8 @@ class World:
         self.clock.cost = self.store_seconds
         reports = worker.dispatcher.step()
         self.clock.cost = 0
+        if not self.straddling.isdisjoint(before.difference(worker.dispatcher.calls())):
+            self._forget_tries()
         reports = [report for report in reports if not report.settlement.committed]
         for report in reports:
             assert report.lease.id in stored, "a call was not fenced"
