@@ -30,6 +30,7 @@ START = 1e9
 
 _WHAT_WAITS = """SELECT
     EXISTS (SELECT 1 FROM thresher_leases),
+    EXISTS (SELECT 1 FROM thresher_messages WHERE wake_at IS NOT NULL AND state <> 'blocked'),
     EXISTS (SELECT 1 FROM thresher_messages WHERE state = 'scheduled'),
     EXISTS (SELECT 1 FROM thresher_batches WHERE state = 'suspect'),
     EXISTS (SELECT 1 FROM thresher_batches WHERE batch LIKE '%"crashes":%')
@@ -120,6 +121,7 @@ class World:
         self.position = {}  # in its key's order; None if a step back of the clock has voided that
         self.due_at = {}  # in real time
         self.delayed = set()
+        self.put_off = set()  # by the handler, for a time of its choice
         self.held_back = set()  # by a delay that was set before a step back of the clock
         self.leased_at = {}  # by call, in real time
         self.straddling = set()  # calls that go by the clock as it was before a jump
@@ -433,7 +435,7 @@ class World:
     def _note_step_back(self):
         now = self.clock.now()
         self.displace(self.delayed & self.pending)
-        self.held_back |= self.delayed & self.pending
+        self.held_back |= (self.delayed | self.put_off) & self.pending
         self.flow.displaced.update(n for n in self.pending if self.messages[n].sent_at > now)
 
     def _by_seq(self, lease):
@@ -484,7 +486,8 @@ class World:
             if self.detours and random.random() < 0.3:
                 self.excused.update(self.messages if self.outages else ())
                 for item in random.choices(items, k=3):
-                    outcome.retry(item, random.choice([None, 0, 20]))
+                    outcome.retry(item, delay := random.choice([None, 0, 20]))
+                    self.put_off.update(() if delay is None else _given([item]))
             for item in bad:
                 self.excused.update(message.n for message in _parts(item))
                 outcome.fail(item, self.error("poison"))
@@ -514,13 +517,15 @@ class World:
     def _await_work(self):
         """Let time pass until a worker expects a call, or a lease may have run out."""
         wait = min(worker.dispatcher.next_at for worker in self.workers) - self.clock.monotonic()
-        [(leased, scheduled, suspects, crashed)] = self.connection.execute(_WHAT_WAITS)
+        [(leased, timed, scheduled, suspects, crashed)] = self.connection.execute(_WHAT_WAITS)
         is_hurrying = any(worker.heartbeat._from_the_future for worker in self.workers)
         if leased or is_hurrying or wait == math.inf:
             return self._pass_time(LEASE + 1)
         # No wait is longer than the trouble has lasted, but for the last try of what crashes.
-        if self.jumps and not (crashed or self.held_back & self.pending):
-            longest = self.clock.monotonic() - START + 3 * 3600
+        # A delay that a publisher or a handler has asked for goes by the store's clock.
+        if self.jumps and not (crashed or (timed and self.held_back & self.pending)):
+            aged = max(0, -min(self.jumps))  # what failed while the clock was behind looks older
+            longest = self.clock.monotonic() - START + aged / 2 + 3 * 3600
             assert wait < longest, f"it waits for {wait:g} s after a jump: {self.app.status()}"
         wait = max(wait, LEASE + 1)
         # While only suspects wait, the workers may at any time be gone for a day.
@@ -545,6 +550,7 @@ class World:
         self.clock.cost = 0
         if not self.straddling.isdisjoint(before.difference(worker.dispatcher.calls())):
             self._forget_tries()
+            self.held_back |= self.put_off
         reports = [report for report in reports if not report.settlement.committed]
         for report in reports:
             assert report.lease.id in stored, "a call was not fenced"
