@@ -10,15 +10,10 @@ from tests.simulation.troubled import TroubledWorld
 from tests.simulation.world import World
 
 GROUPS = 10
-# It finds a fault that is still there: a suspect that first failed while the clock was ahead stays
-# young until that catches up. The soak plays it.
-FAILING = {(World, 42)}
 
 
 def play(kind, group, count, soak_count):
     seeds = range(soak_count if os.environ.get("THRESHER_SOAK") else count)
-    if not os.environ.get("THRESHER_SOAK"):
-        seeds = [seed for seed in seeds if (kind, seed) not in FAILING]
     if "THRESHER_SEED" in os.environ:
         seeds = [int(os.environ["THRESHER_SEED"])]
     for seed in seeds[group::GROUPS]:
