@@ -13,7 +13,7 @@ from tests.support.processes import eventually
 from tests.support.stepper import Stepper
 from thresher import Limit
 from thresher.stores.queue import leases, scan
-from thresher.worker import dispatcher
+from thresher.worker import lane
 
 
 @dataclass
@@ -165,7 +165,7 @@ def test_a_worker_rests_while_coalesced_rows_wait_beside_a_suspect(make_app):
 def test_coalesced_rows_that_wait_for_max_wait_are_not_gathered_again_and_again(
     make_app, monkeypatch
 ):
-    monkeypatch.setattr(dispatcher, "exchange", exchange := Mock(wraps=dispatcher.exchange))
+    monkeypatch.setattr(lane, "exchange", exchange := Mock(wraps=lane.exchange))
     app = make_app(Spy(size=10, max_wait=60, coalesce_by=by_key).handler)
     app.publish_many(jobs(10, keys=2))
     Stepper(app).run(10)

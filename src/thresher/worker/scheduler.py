@@ -64,6 +64,7 @@ class _Level:
     due: _Heads = field(default_factory=_Heads)
     favoured: _Heads = field(default_factory=_Heads)
     scopes: int = 0  # how many the last sweep saw
+    is_untouched: bool = False  # it has had no turn since the last sweep, so it needs no other
     has_more: bool = False  # the last sweep stopped before it had gone round
     last: str = ""  # the scope that last had its turn, or else the last that was swept
     newest: Sequence[str] = ()  # the scopes whose rows arrived last
@@ -164,7 +165,7 @@ class Scheduler:
     def _search(self, level: _Level, state: QueueState, began: float, is_stale: bool) -> float:
         """The part of a scan that grows with the scopes. Returns the seconds that it wasted."""
         since = self._clock.monotonic()
-        if not level.due or (is_stale and not level.has_more):
+        if not level.due or (is_stale and not (level.has_more or level.is_untouched)):
             self._sweep(level, state, began)
         if self._is_troubled:
             level.newest = scan.newest_scopes(
@@ -194,7 +195,7 @@ class Scheduler:
                 level.has_more, swept_to = True, page[-1].name
                 self.expect_more()
                 break
-        level.scopes = seen
+        level.scopes, level.is_untouched = seen, True
         kept = [name for name in level.due if name in found]
         names = [*kept, *sorted(found, key=lambda name: name <= level.last)]
         level.due = _Heads((name, found[name]) for name in names)
@@ -288,6 +289,7 @@ class Scheduler:
     def answered(self, turn: Turn, answers: Sequence[Answer]) -> None:
         level, now = self._levels[turn.priority], self._clock.monotonic()
         heads, calls = self._heads_of(level) or level.due, 0
+        level.is_untouched = False
         self.expect_more()
         for scope, answer in zip(turn.heads, answers, strict=False):
             if isinstance(answer, Wait) and self._keeps_its_turn(answer, level, heads):
