@@ -126,6 +126,7 @@ class World:
         self.leased_at = {}  # by call, in real time
         self.straddling = set()  # calls that go by the clock as it was before a jump
         self.called = set()
+        self.aged_before = 0  # the time from which the clock last jumped ahead
         self.written = []  # what the handler's transactions have committed
         self.expires_at = {}
         self.fates = {}
@@ -257,6 +258,7 @@ class World:
             # what is failing had to recover.
             self.flow.forget_calls(clock.monotonic())
             self.excused |= self.called & self.pending
+            self.aged_before = before
         else:
             clock.set_back_from = max(clock.set_back_from, before)
             self._note_step_back()
@@ -565,6 +567,9 @@ class World:
         for call in leased:
             self.leased_at[call] = call.lease.began_at - self.clock.ahead
             self.called.update(int(row.id) for row in call.lease.rows)
+            if any(its.since <= self.aged_before for its in call.lease.batch.suspicions.values()):
+                # A coalesced key's newer values take over its record, which the jump has aged.
+                self.excused.update(int(row.id) for row in call.lease.rows)
             self.check_lease(call)
 
     def _start(self, worker):
