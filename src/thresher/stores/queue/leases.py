@@ -25,7 +25,7 @@ MAX_UNMARKED = 10_000  # rows in a queue
 
 _encode = msgspec.json.Encoder().encode
 _decode_calls = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode_batch = msgspec.json.Decoder(Batch).decode
+decode_call = msgspec.json.Decoder(Batch).decode
 _decode_seqs = msgspec.json.Decoder(list[int]).decode
 
 
@@ -38,7 +38,7 @@ class Stored(NamedTuple):
 
     @property
     def calls(self) -> list[Batch]:
-        return [batch for batch in map(_decode_batch, self.listed.values()) if batch.items]
+        return [batch for batch in map(decode_call, self.listed.values()) if batch.items]
 
 
 class _New(Struct, gc=False):

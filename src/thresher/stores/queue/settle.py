@@ -1,8 +1,9 @@
 """Recording verdicts: every member's fate and the follow-up messages, for many calls at once."""
 
 from collections.abc import Container, Sequence
+from itertools import chain
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from thresher.core.handlers import AnyHandler
@@ -82,6 +83,20 @@ def _endings(handler: AnyHandler, call: Settlement) -> list[Ending]:
     ]
 
 
+def _strike_off(settlement: Settlement, listed: dict[str, Raw]) -> bool:
+    """Says whether the call was listed. If a restore has undone its handler's commit, it stays so,
+    and its worker's heartbeat frees it."""
+    root = settlement.lease.batch.root
+    if root not in listed:
+        return False
+    if settlement.committed:
+        ended = {row.seq for row in settlement.ended_rows()}
+        if not ended.isdisjoint(chain.from_iterable(leases.decode_call(listed[root]).items)):
+            return False
+    del listed[root]
+    return True
+
+
 class Settler:
     """Making one sends its reads. The transaction holds the queue's lock."""
 
@@ -126,10 +141,7 @@ class Settler:
         been settled already by a commit whose reply was lost."""
         found = self._leases()
         listed = {stored.id: stored.listed for stored in found}
-        valid = [
-            s.lease.id in listed and listed[s.lease.id].pop(s.lease.batch.root, None) is not None
-            for s in self._settlements
-        ]
+        valid = [_strike_off(s, listed.get(s.lease.id, {})) for s in self._settlements]
         leases.save(self._tx, found)
         unmarked = {stored.id for stored in found if stored.unmarked}
         result.unmarked_left = sum(
