@@ -222,3 +222,24 @@ def test_what_failed_in_the_future_is_tried_again(open_app, shared_url, clock, i
     jump_ahead_and_back(clock, app, worker)
     work_and_beat(clock, Stepper(app) if is_replaced else worker, 20)
     assert spy.handled == [0]
+
+
+def test_an_operator_reaches_what_was_published_in_the_future(open_app, shared_url, clock):
+    app = open_app(shared_url, Spy().handler, clock=clock)
+    clock.ahead = DAY
+    app.publish(Job(0), delay=60)
+    clock.ahead = 0
+    assert app.messages.retry(handler="work") == 1
+    assert app.messages.discard(handler="work") == 1
+
+
+def test_a_suspect_from_the_future_is_tried_ever_less_often(open_app, shared_url, clock):
+    spy = Spy(max_wait=0)
+    app = open_app(shared_url, spy.handler, clock=clock)
+    worker = Stepper(app)
+    clock.ahead = DAY
+    app.publish(Job(0, bad=True))
+    work_and_beat(clock, worker, 4)
+    clock.ahead = 0
+    work_and_beat(clock, worker, 60)
+    assert len(spy.calls) < 20

@@ -34,7 +34,8 @@ m.sent_at >= :since
 m.sent_at < :until
 
 -- name: pending_if_through
-m.sent_at <= :through
+-- What was sent in the future dates from before the clock went back.
+(m.sent_at <= :through OR m.sent_at > NOW() + 1)
 
 -- name: pending_if_ref_seq
 m.seq = :ref_seq AND m.sent_at = :ref_sent_at
