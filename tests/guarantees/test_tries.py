@@ -314,9 +314,7 @@ def test_few_tries_after_the_clock_has_been_a_day_ahead(open_app, shared_url, co
     assert 5 <= len(spy.calls) - before <= most
 
 
-def test_max_attempts_of_the_app_shows_in_the_time_of_death_while_its_scope_is_down(
-    make_app, clock
-):
+def test_max_attempts_of_the_app_shows_in_dead_at_while_down(make_app, clock):
     def act(items):
         raise ConnectionError
 

@@ -205,7 +205,7 @@ def test_migrate_finds_the_store_and_refuses_what_makes_no_sense(sqlite_url, mon
     assert "--after needs --print" in migrate("--after", "1").stderr
     assert "CREATE TABLE" in migrate("--print").stdout
     assert "CREATE TABLE thresher_messages" not in migrate("--print", "--after", "1").stdout
-    assert "CREATE TABLE" not in migrate("--print", "--after", "2").stdout
+    assert "CREATE TABLE" not in migrate("--print", "--after", "3").stdout
     assert migrate().stdout == f"{sqlite_url} is up to date.\n"
 
 

@@ -72,8 +72,8 @@ def test_an_idle_worker_sends_one_statement_a_poll_whatever_its_handlers(server,
         first, *_, last = marks[-6:]  # before the log is read, for the polls go on
         logged = server.log.read_bytes()[first:last].decode()
     # Five polls. The heartbeat, which runs by the clock, is all that uses transactions.
-    statements = [entry for entry in logged.split("LOG:  ")[1:] if ".queues" in entry]
-    others = [entry for entry in logged.split("LOG:  ")[1:] if ".queues" not in entry]
+    statements = [entry for entry in logged.split("LOG:  ")[1:] if "WITH RECURSIVE q " in entry]
+    others = [entry for entry in logged.split("LOG:  ")[1:] if "WITH RECURSIVE q " not in entry]
     assert len(statements) == 5
     assert len(others) <= 10 * (logged.count(".workers (id") + 1)
 

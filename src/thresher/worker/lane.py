@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
+from operator import attrgetter
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import describe_scope
@@ -22,6 +23,7 @@ from thresher.worker.observer import Report
 from thresher.worker.scheduler import Scheduler
 
 log = logging.getLogger("thresher")
+_lease_id = attrgetter("id")
 
 # While calls wait for a slot, those that have ended are committed this often.
 COMMIT_INTERVAL = 0.07
@@ -114,7 +116,7 @@ class Lane:
         waits = bool(self.ended) or self._lost_race
         self.calls.adapt(self.ended)
         try:
-            return self._exchange(list(self.ended), leasing, waits)
+            reports = self._exchange(settling := list(self.ended), leasing, waits)
         except Contended:
             if not waits:
                 self._lost_race = True
@@ -124,6 +126,8 @@ class Lane:
             self.contended += [(0, call) for call in self.ended if call.settlement.may_wait]
             self.ended = [call for call in self.ended if not call.settlement.may_wait]
             return []
+        del self.ended[: len(settling)]
+        return reports
 
     def _settle_contended(self) -> list[Report]:
         reports: list[Report] = []
@@ -146,7 +150,7 @@ class Lane:
                     self._on_settled(self.handler, settlements)
                     self.scheduler.settled(settlements, opened.settled)
                 answers = self._claim(opened, ended) if leasing else []
-                self.committing = {lease.id for lease in opened.claims.leases}
+                self.committing = set(map(_lease_id, opened.claims.leases))
             calls = [Call(context, self._policy, lease, leased_at) for lease in _in_turn(answers)]
             for answer in (answer for answer in answers if answer.most_calls):
                 [call] = [call for call in calls if call.lease is answer.leases[0]]
@@ -154,8 +158,7 @@ class Lane:
             self.calls.add(calls)
         finally:
             self.committing = set()
-        self._lost_race, settled = False, set(ended)
-        self.ended = [call for call in self.ended if call not in settled]
+        self._lost_race = False
         return self._report(ended, opened)
 
     def _claim(self, opened: Exchange, settling: list[Call]) -> list[Leased]:
@@ -163,8 +166,7 @@ class Lane:
         scheduler, leased = self.scheduler, list[Leased]()
         if scheduler.is_overtaken(opened.highest_priority):
             return []
-        if len(settling) == len(self.ended):  # more slots may have come free during the wait
-            self.ended += self.calls.collect_passed()
+        self.ended += self.calls.collect_passed()  # slots may have come free during the wait
         room = self._room()
         room.running = self._crash_limits.held() - len(settling)
         for _ in range(MAX_ROUNDS):
@@ -182,20 +184,21 @@ class Lane:
         return leased
 
     def _report(self, ended: list[Call], opened: Exchange) -> list[Report]:
-        reports, void = [], set()
-        for call, change in zip(ended, opened.settled.changes, strict=True):
-            settlement = call.settlement
-            if settlement.committed and not change:  # its lease was lost, but too late to matter
-                change = HealthChange(call.lease.began_at, WELL, WELL, WELL, WELL)
-            if change and not settlement.given_back:
-                report = Report(
-                    self._policy, call.lease, settlement, change, call.items, call.seconds
-                )
-                reports.append(report)
-            elif not change and call.items is not None:
-                void.add(describe_scope(self.name, call.lease.scope))
-        for where in void:
-            log.warning("%s: another worker took over a batch, so this result is void.", where)
+        policy, changes = self._policy, opened.settled.changes
+        unchanged = HealthChange(opened.now, WELL, WELL, WELL, WELL)
+        reports = [
+            Report(
+                policy, call.lease, call.settlement, change or unchanged, call.items, call.seconds
+            )
+            for call, change in zip(ended, changes, strict=True)
+            # A call that has committed by itself counts, even if its lease has since been lost.
+            if (change or call.settlement.committed) and not call.settlement.given_back
+        ]
+        if len(reports) < len(ended):
+            lost = (call for call, change in zip(ended, changes, strict=True) if not change)
+            for scope in {c.lease.scope for c in lost if c.items and not c.settlement.committed}:
+                where = describe_scope(self.name, scope)
+                log.warning("%s: another worker took over a batch, so this result is void.", where)
         self.forget(ended)
         for observer in self._context.observers:
             try:

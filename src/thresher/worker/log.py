@@ -16,7 +16,7 @@ from thresher.core.errors import StoreError, error_text, printable
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import describe_scope, encode_scope
 from thresher.core.policy.health import DOWN_AFTER, MANY_SCOPES, is_down
-from thresher.core.policy.state import RETRIED, Batch, Fate, Health, Kind
+from thresher.core.policy.state import RETRIED, Batch, Health, Kind, Loss
 from thresher.core.policy.throttling import MAX_WAIT
 from thresher.core.rules import Method
 from thresher.core.schedules import Timer
@@ -154,7 +154,7 @@ class LogObserver(Observer):
     def _tell_batch(self, report: Report) -> None:
         lease, verdict, error = report.lease, report.settlement.verdict, report.settlement.error
         root = lease.batch.root
-        if lease.kind is Kind.RECOVER and not error and lease.fate is not Fate.NEVER_BEGAN:
+        if lease.kind is Kind.RECOVER and not error and lease.fate is not Loss.NEVER_BEGAN:
             if lease.id != self._lost_lease:  # once for all the calls that were leased together
                 _say(report, WARNING, "the worker of batch %s is gone. It runs again.", root[:8])
             self._lost_lease = lease.id

@@ -44,9 +44,11 @@ SCAN_INTERVAL = 0.1
 LONGEST_LIMITED = 60
 # Lines that would wait longer than this for their handler's breaker are dropped, and found anew.
 LONGEST_HOLD = 0.25
-REST = (
-    4  # times as long as a search took, so that searches in vain take a fifth of the time at most
-)
+# A worker rests this many times as long as a search in vain took.
+REST = 4
+# Reading from a head makes the store look up the previous row of each `order_by` key. That pays
+# only once a scan, which reads from the front, takes this long.
+SLOW_SCAN = 0.005
 MEMORY = 60  # of a higher priority's work, and of several scopes' failing
 SHARED_AHEAD = 50  # calls, while several priorities wait, so that their turns alternate
 TRUSTED_SCOPES, NEWEST_SCOPES = 200, 8
@@ -92,6 +94,7 @@ class Scheduler:
         self._scan_at = -math.inf  # when one may next find a line that is due
         self._rested_at = self._stale_at = -math.inf
         self._search_at = -math.inf  # when a level of many scopes may next be searched
+        self._uses_heads = True
         # Priorities:
         self._seen_at = {0: math.inf}  # when each last had work
         self._passes = 0  # calls that have gone before lower ones, and are not yet made up for
@@ -153,6 +156,7 @@ class Scheduler:
                 self._scan_by(self._search_at)
             level.favoured = self._favoured(level, state, began)
         now = self._clock.monotonic()
+        self._uses_heads = not self._policy.handler.order_by or now - began >= SLOW_SCAN
         self._search_at = max(self._search_at, now + REST * wasted)
         # An idle worker rests. While scopes fail, only the searches do, or the favoured would wait.
         rests = self._levels and not (self.has_due or self._is_troubled)
@@ -290,7 +294,8 @@ class Scheduler:
         level, now = self._levels[turn.priority], self._clock.monotonic()
         heads, calls = self._heads_of(level) or level.due, 0
         level.is_untouched = False
-        self.expect_more()
+        if level.has_more or self._is_troubled or any(isinstance(a, Wait) for a in answers):
+            self.expect_more()
         for scope, answer in zip(turn.heads, answers, strict=False):
             if isinstance(answer, Wait) and self._keeps_its_turn(answer, level, heads):
                 continue
@@ -302,7 +307,7 @@ class Scheduler:
                     calls += len(leases)
                     self._favoured_next = heads is level.due
                     if more and not (level.has_more and heads is level.due):  # others come first
-                        heads[scope] = head
+                        heads[scope] = head if self._uses_heads else head and FRONT
                 case AskAgain(head):
                     heads[scope] = head
                 case Wait(Reason.FILLING | Reason.TENANT_LIMIT as reason, seconds):
@@ -315,7 +320,8 @@ class Scheduler:
             self._passes += calls
 
     def settled(self, settlements: Sequence[Settlement], result: Settled) -> None:
-        self.expect_more()
+        if not result.is_routine or self._is_troubled:
+            self.expect_more()
         self._note_health(result.queue)
         passed = [s.lease.scope for s in settlements if s.verdict.signal is Signal.PASSED]
         self._trusted_failed = not passed and (

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from thresher.core.messages import Members
 from thresher.core.policy import breaker, suspects
-from thresher.core.policy.state import Batch, Ending, Lease, Retrying, Suspicion, Verdict
+from thresher.core.policy.state import Batch, Judging, Lease, Retrying, Suspicion, Verdict
 from thresher.core.policy.throttling import MAX_WAIT, MEMORY, patience, throttle
 from thresher.core.rules import Rule
 
@@ -19,7 +19,7 @@ LIMITED_ATTEMPTS = 3
 
 
 def again(
-    call: Ending, batch: Batch, rule: Rule | None, item: Suspicion | None, excusable: bool
+    call: Judging, batch: Batch, rule: Rule | None, item: Suspicion | None, excusable: bool
 ) -> Verdict | None:
     """The same items again, or as many as are known to pass, unless they have had enough."""
     policy, now, health = call.policy, call.now, call.lease.health
@@ -72,7 +72,7 @@ def backoff(failures: int, random: Random) -> float:
     return min(FIRST_BACKOFF * 2.0 ** min(failures, 10) * random.uniform(1, 1.25), MAX_WAIT)
 
 
-def _excuse(call: Ending, failures: int, excused_for: float, oversize: bool) -> Retrying | None:
+def _excuse(call: Judging, failures: int, excused_for: float, oversize: bool) -> Retrying | None:
     """Behind a rate limit the batch keeps its place, whole. Only failures that follow another's
     pass count, and one is enough once it has waited out a long run in vain."""
     health, most = call.lease.health, call.policy.handler.probe.attempts + LIMITED_ATTEMPTS
@@ -83,7 +83,7 @@ def _excuse(call: Ending, failures: int, excused_for: float, oversize: bool) -> 
     return Retrying(most if outlasted else failures + counts)
 
 
-def _wait(call: Ending, error: str, failures: int) -> float:
+def _wait(call: Judging, error: str, failures: int) -> float:
     lease, policy, now, wait = call.lease, call.policy, call.now, backoff(failures, call.random)
     if not (policy.patient and policy.bisects):
         return wait

@@ -235,7 +235,7 @@ class Scope(Struct, frozen=True, gc=False):
     eager: bool = False  # a lower priority has a call due, so waiting for more would not pay
 
 
-class Fate(Enum):
+class Loss(Enum):
     """What became of a call whose lease was lost. The store keeps the number."""
 
     CRASHED = 0
@@ -257,7 +257,7 @@ class Lease(Struct, gc=False):
     health: Health  # the scope's and the handler's, as the call began
     queue_health: Health
     start_by: float | None = None  # set if it was leased ahead of a free slot
-    fate: Fate = Fate.CRASHED  # with RECOVER
+    fate: Loss = Loss.CRASHED  # with RECOVER
     charge: Charge | None = None  # set if its handler has limits
 
     @property
@@ -278,7 +278,7 @@ class Lease(Struct, gc=False):
         return hashlib.blake2b(members.encode(), digest_size=16).hexdigest()
 
 
-class Ending(Struct, frozen=True):
+class Judging(Struct, frozen=True):
     """A call that has ended, as it is judged."""
 
     lease: Lease

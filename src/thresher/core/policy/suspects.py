@@ -11,8 +11,8 @@ from thresher.core.policy.health import DOWN_AFTER, is_down
 from thresher.core.policy.state import (
     RETRIED,
     Batch,
-    Ending,
     Health,
+    Judging,
     Lease,
     Policy,
     Suspect,
@@ -26,7 +26,7 @@ FEW_FAILURES = 16
 LATE = 600
 
 
-def record(call: Ending, error: str, transient: bool) -> Suspicion:
+def record(call: Judging, error: str, transient: bool) -> Suspicion:
     """The item's record after one more failure."""
     lease, batch, now = call.lease, call.lease.batch, call.now
     known = batch.suspicions.get(lease.items[-1][-1])
@@ -69,7 +69,7 @@ def fails_as_usual(batch: Batch, lease: Lease) -> bool:
     return few and all(item and item.singled_out_at for item in records)
 
 
-def dead_at(call: Ending, item: Suspicion) -> float:
+def dead_at(call: Judging, item: Suspicion) -> float:
     """From when one more failure kills it, if nothing changes."""
     policy, now = call.policy, call.now
     give_up_at = item.since + policy.handler.give_up_after
@@ -97,7 +97,9 @@ def wait(item: Suspicion, now: float) -> float:
     return max(0, now - item.since) / 2
 
 
-def set_aside(call: Ending, item: Suspicion, crashed: bool = False, not_before: float = 0) -> Batch:
+def set_aside(
+    call: Judging, item: Suspicion, crashed: bool = False, not_before: float = 0
+) -> Batch:
     """The call's items, as a suspect with a time for its next try. Nothing beats `not_before`."""
     lease, policy, now, random = call.lease, call.policy, call.now, call.random
     end, full = dead_at(call, item), max(wait(item, now), SHORTEST_WAIT)

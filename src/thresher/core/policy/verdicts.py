@@ -13,10 +13,10 @@ from thresher.core.policy import probing, retrying, suspects
 from thresher.core.policy.state import (
     RETRIED,
     Batch,
-    Ending,
-    Fate,
+    Judging,
     Kind,
     Lease,
+    Loss,
     Probing,
     Retrying,
     Signal,
@@ -36,7 +36,7 @@ def passed(lease: Lease) -> Verdict | None:
     return Verdict(Signal.PASSED, handled=[row.seq for row in lease.rows])
 
 
-class Judge(Ending, frozen=True):
+class Judge(Judging, frozen=True):
     """Gives the verdict on one call. Each public method is one way in which a call can end."""
 
     def returned(self) -> Verdict:
@@ -99,13 +99,13 @@ class Judge(Ending, frozen=True):
     def lost(self) -> Verdict:
         """The worker is gone. Any call in its process may be the cause, unless there was one."""
         batch, fate = replace(self._batch, due_at=0), self.lease.fate
-        if fate is Fate.NEVER_BEGAN:
+        if fate is Loss.NEVER_BEGAN:
             return Verdict(counted=False, batches=[batch])
-        if fate is Fate.CRASHED and probing.most_calls(batch, self.policy) != 1:
+        if fate is Loss.CRASHED and probing.most_calls(batch, self.policy) != 1:
             return Verdict(batches=[replace(batch, crashes=batch.crashes + 1)])
         error: Exception = WorkerCrashed("The worker died or froze with only this call running.")
         rule = None  # a rule on Exception is about the handler's errors, not about a killed call
-        if fate is Fate.HUNG:
+        if fate is Loss.HUNG:
             rule = self._rule_for(error := self.timeout_error())
         if rule and rule.action is not Action.RETRY:
             return self.raised(error)

@@ -15,7 +15,7 @@ from thresher.core.messages import FRONT, Position, Row, Stub, position, repeate
 from thresher.core.ordering import ordered_keys, without
 from thresher.core.policy import pacing, probing, suspects
 from thresher.core.policy.health import batch_size
-from thresher.core.policy.state import Batch, Fate, Health, Kind, Lease, Policy, Scope
+from thresher.core.policy.state import Batch, Health, Kind, Lease, Loss, Policy, Scope
 from thresher.stores.protocol import ExchangeTransaction
 from thresher.stores.queue import batches, fresh, keys, leases, rows, states
 from thresher.stores.queue.limits import Meter
@@ -154,9 +154,10 @@ class _Claim:
             reason = Reason.FILLING if builder.open.rows or builder.closed else Reason.NOT_DUE
             return Wait(reason, ripe_at - tx.now, scope.newest)
         has_stored = scope.resume_at is not None or scope.suspect_at is not None
+        more = has_stored or ripe_at < math.inf or not builder.exhausted
         # Chores may have put rows back in line, before the first that was read.
         start = position(head.rows[0]) if head.rows and not builder.passed_over else FRONT
-        return self._lease_new(new, builder, has_stored or not builder.exhausted, start)
+        return self._lease_new(new, builder, more, start)
 
     def _canary(self) -> Answer:
         tx, random, line = self._tx, self._shared.who.random, self._line
@@ -202,7 +203,7 @@ class _Claim:
         group, slots = [], self._room.slots
         for number, formed in enumerate(new):
             members, items = formed.rows, formed.items
-            root = repeated_call(members) or next(shared.ids)
+            root = (members[0].last_call and repeated_call(members)) or next(shared.ids)
             batch = Batch(root, items, 0, len(items), scope.priority)
             if handler.coalesce_by:
                 members, batch = fresh.take_gathered(self._tx, self._line, formed, batch)
@@ -310,11 +311,11 @@ class _Claim:
         tx, seqs = self._tx, [seq for batch in lost.calls for item in batch.items for seq in item]
         leases.drop_lost(tx, self._handler.name, [lost])
         order = rows.keys(tx, seqs)() if self._handler.order_by else {}
-        group = self._stored_calls(lost.calls, order, lost.fate or Fate.CRASHED)
+        group = self._stored_calls(lost.calls, order, lost.fate or Loss.CRASHED)
         return self._grant(Leased(group)) if group else AskAgain(None)
 
     def _stored_calls(
-        self, calls: list[Batch], order: dict[int, str], fate: Fate = Fate.CRASHED
+        self, calls: list[Batch], order: dict[int, str], fate: Loss = Loss.CRASHED
     ) -> list[Lease]:
         tx, scope, lease_id, group = self._tx, self._scope, next(self._shared.ids), []
         called = [[seq for item in batch.items[: batch.count] for seq in item] for batch in calls]

@@ -67,6 +67,7 @@ class Exchange:
         self.claims = Claims(tx, policy, who, meter, self.settled.queue)
         self._stored = 0  # how many of the new leases have been
         self._unmarked = int(unmarked) - self.settled.unmarked_left
+        self.now = tx.now
         self._must_wake = tx.now >= (wake_at or math.inf)
 
     def claim(self, turn: Turn, room: Room) -> list[Answer]:

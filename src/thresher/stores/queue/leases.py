@@ -17,7 +17,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from thresher.core.policy.state import Batch, Fate, Kind, Lease
+from thresher.core.policy.state import Batch, Kind, Lease, Loss
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue import states
 
@@ -32,7 +32,7 @@ _decode_seqs = msgspec.json.Decoder(list[int]).decode
 class Stored(NamedTuple):
     id: str
     scope: str
-    fate: Fate | None  # None until it is lost
+    fate: Loss | None  # None until it is lost
     unmarked: bool
     listed: dict[str, Raw]  # its calls by their roots. Most are struck off without being decoded.
 
@@ -178,7 +178,7 @@ def reap(database: Database) -> bool:
     database.end_expired_transactions()  # first, because they may hold the rows that come next
     with database.write() as tx:
         tx.send("drop_expired_workers")
-        return bool(tx.run("lose_orphans", fate=Fate.CRASHED.value))
+        return bool(tx.run("lose_orphans", fate=Loss.CRASHED.value))
 
 
 def release_unknown(database: Database, worker: str, known: Callable[[], Container[str]]) -> bool:
@@ -193,7 +193,7 @@ def release_unknown(database: Database, worker: str, known: Callable[[], Contain
     if not (unknown := [id for id in owned if id not in held]):
         return False
     with database.write() as tx:
-        return bool(tx.run("lose_leases", ids=unknown, fate=Fate.NEVER_BEGAN.value))
+        return bool(tx.run("lose_leases", ids=unknown, fate=Loss.NEVER_BEGAN.value))
 
 
 def retire(database: Database, worker: str, hung: Iterable[str] = ()) -> int:
@@ -201,8 +201,8 @@ def retire(database: Database, worker: str, hung: Iterable[str] = ()) -> int:
     with database.write() as tx:
         tx.send("drop_worker", id=worker)
         owned = [id for (id,) in tx.run("owned_leases", owner=worker)]
-        tx.send("lose_leases", ids=list(set(hung).intersection(owned)), fate=Fate.HUNG.value)
-        tx.send("lose_leases", ids=owned, fate=Fate.CRASHED.value)
+        tx.send("lose_leases", ids=list(set(hung).intersection(owned)), fate=Loss.HUNG.value)
+        tx.send("lose_leases", ids=owned, fate=Loss.CRASHED.value)
         return len(owned)
 
 
@@ -214,7 +214,7 @@ def any_unconfirmed(database: Database, worker: str, queues: list[str], since: f
 
 def _stored(id: str, scope: str, fate: int | None, unmarked: bool, calls: str) -> Stored:
     return Stored(
-        id, scope, None if fate is None else Fate(fate), bool(unmarked), _decode_calls(calls)
+        id, scope, None if fate is None else Loss(fate), bool(unmarked), _decode_calls(calls)
     )
 
 

@@ -7,7 +7,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import Draft
+from thresher.core.messages import Draft, Row
 from thresher.core.ordering import without
 from thresher.core.policy import health
 from thresher.core.policy.state import WELL, Health
@@ -33,6 +33,7 @@ class Settled(Struct):
     follow_ups: list[Draft] = field(default_factory=list)  # the caller is to store these
     # The scopes that this has given more to do, and whether that is only ready rows.
     stirred: dict[str, bool] = field(default_factory=dict)
+    is_routine: bool = False  # all were handled, which has changed no health and set no timer
     unmarked_left: int = 0  # by how many rows the unmarked leases have shrunk
 
 
@@ -61,7 +62,14 @@ def _end(
 ) -> None:
     """Take out the rows that these calls have ended. Only some scopes have dead letters."""
     letters.add_settled(tx, [s for s in settled if s.letters])
-    ending.end(tx, handler.name, [one for s in settled for one in _endings(handler, s)])
+    plain: list[Row] = []  # thousands of calls may have nothing more to say of their rows
+    endings = [Ending(Fate.HANDLED, plain, handler)]
+    for s in settled:
+        if len(s.verdict.handled) == len(s.lease.rows) and not (s.replies or handler.version_by):
+            plain += s.lease.rows
+        else:
+            endings += _endings(handler, s)
+    ending.end(tx, handler.name, endings)
     if handler.coalesce_by:
         keys.supersede(
             tx, handler, [s for s in settled if s.letters or s.lease.scope in with_letters]
@@ -70,8 +78,6 @@ def _end(
 
 def _endings(handler: AnyHandler, call: Settlement) -> list[Ending]:
     verdict, rows = call.verdict, call.lease.rows
-    if len(verdict.handled) == len(rows):
-        return [Ending(Fate.HANDLED, rows, handler, call)]
     handled, discarded, dead = (
         [row for row in rows if row.seq in seqs]
         for seqs in (set(verdict.handled), set(verdict.discarded), verdict.dead)
@@ -87,14 +93,11 @@ def _strike_off(settlement: Settlement, listed: dict[str, Raw]) -> bool:
     """Says whether the call was listed. If a restore has undone its handler's commit, it stays so,
     and its worker's heartbeat frees it."""
     root = settlement.lease.batch.root
-    if root not in listed:
-        return False
-    if settlement.committed:
+    if settlement.committed and root in listed:
         ended = {row.seq for row in settlement.ended_rows()}
         if not ended.isdisjoint(chain.from_iterable(leases.decode_call(listed[root]).items)):
             return False
-    del listed[root]
-    return True
+    return listed.pop(root, None) is not None
 
 
 class Settler:
@@ -132,6 +135,7 @@ class Settler:
         )
         result.stirred = dict.fromkeys(freed, True) | result.stirred
         result.follow_ups = [draft for s in uncommitted for draft in s.follow_ups]
+        result.is_routine &= all(valid) and not troubled
         in_order = iter(changes)
         result.changes = [next(in_order) if is_valid else None for is_valid in valid]
         return result
@@ -164,7 +168,7 @@ class Settler:
             changes.append(HealthChange(now, scope_before, scope, queue_before, queue))
         changed = {name: new for name, new in scopes.items() if new != stored.get(name, WELL)}
         healths.save_scopes(self._tx, self._handler.name, changed)
-        result.queue = queue
+        result.is_routine, result.queue = not changed and queue == result.queue, queue
         return changes
 
     def _keep(self, troubled: list[tuple[Settlement, HealthChange]], result: Settled) -> None:

@@ -4,4 +4,4 @@
 DROP INDEX thresher_messages_keys;
 DROP INDEX thresher_messages_unindexed;
 CREATE INDEX thresher_messages_keys ON thresher_messages (queue, scope, key, place)
-    WHERE length(key) > 0;
+    WHERE key IS NOT NULL AND length(key) > 0;

@@ -14,12 +14,6 @@ UPDATE thresher_messages AS m SET reply_to = substr(old.token, 2, gap - 2)
 FROM thresher_old_requests AS old WHERE m.seq = old.seq;
 DROP TABLE thresher_old_requests;
 
--- So does a worker of format 2, which would handle a request and give no reply. It leaves
--- `began_at` 0, which is otherwise only so for a test that has frozen time at 1970.
-CREATE TRIGGER thresher_leases_of_format_2 BEFORE INSERT ON thresher_leases
-WHEN new.began_at = 0 AND new.expires_at > 1e9
-BEGIN SELECT RAISE(ABORT, 'a newer release of Thresher has upgraded it'); END;
-
 -- Format 1's ids stood under the queue '', for all queues. Each that the store knows gets a copy.
 INSERT INTO thresher_ids (queue, token, expires_at)
 SELECT known.queue, old.token, old.expires_at FROM thresher_ids AS old, (
