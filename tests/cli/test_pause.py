@@ -1,8 +1,11 @@
+from random import Random
+
 import thresher
 from tests.support.orders import Desk, Order, lease
-from thresher.core.policy.state import Signal, Verdict
+from thresher.core.policy.state import Mode, Signal, Verdict
 from thresher.core.settlement import Settlement
-from thresher.stores.queue.exchange import settle_alone
+from thresher.stores.queue.exchange import exchange
+from thresher.stores.queue.room import Claimant
 
 
 def test_a_pause_holds_one_handler_until_it_is_resumed(shop, cli, clock):
@@ -28,8 +31,10 @@ def test_a_call_that_was_running_does_not_end_the_pause(shop, cli):
     cli("pause shop:app ship")
 
     passed = Verdict(Signal.PASSED, handled=[row.seq for row in running.rows])
-    with app.runtime.database.write() as tx:
-        settle_alone(tx, app.handlers["ship"], Settlement(running, passed))
+    policy = app.runtime.worker_context(Mode()).policy(app.handlers["ship"])
+    who, settlement = Claimant("silent", 30, Random(0)), Settlement(running, passed)
+    with exchange(app.runtime.database, policy, who, [settlement]) as opened:
+        assert all(opened.settled.changes)
 
     assert app.status()["ship"].state == "paused"
 

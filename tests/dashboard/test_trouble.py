@@ -68,7 +68,7 @@ def test_forty_failing_tenants_are_counted_and_one_can_be_tried(open_app, clock,
     calls, post = desk.calls, href(page, "Try now", after="<bdi>t27</bdi>")
     page = web.post(post)
     assert "Trying ship (tenant t27)" in words(page)
-    worker.run(0.01)
+    worker.run(0.002)
     assert "ship (tenant t27) was tried, and failed again" in words(web.get(page.url))
 
     desk.bad = {}

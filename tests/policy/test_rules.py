@@ -163,6 +163,11 @@ def test_individually_takes_one_item_however_far_apart_the_bad_ones_were():
     assert probing.next_call(rest, WELL, policy(probe=Probe.individually()), NOW).count == 1
 
 
+def test_a_call_takes_no_more_items_than_are_left():
+    left = Batch("root", [[0]], canary=True, stage=Probing(failed=13))
+    assert probing.next_call(left, WELL, policy(), NOW).count == 1
+
+
 def test_each_crash_after_the_first_leaves_an_eighth_of_the_calls():
     wide = policy(concurrency=200)
     assert [probing.most_calls(batch(1, crashes=n), wide) for n in range(5)] == [

@@ -85,12 +85,7 @@ class TroubledWorld:
             work += 60 * len(self.poison)
         assert trial.ended_at <= ended_at + max(30, (ended_at + work) / 2) + work, "they came late"
         if self.kind in ("shard", "early", "scopes"):
-            struck = {
-                job.n
-                for call in trial.calls
-                if len(call.jobs) == 1 and not call.passed
-                for job in call.jobs
-            }
+            struck = {job.n for call in trial.calls for job in call.failed_alone}
             assert (
                 trial.longest_wait(
                     lambda n: n not in struck | self.poison and not self._is_failing(n)

@@ -34,7 +34,8 @@ def next_call(batch: Batch, health: Health, policy: Policy, now: float) -> Batch
     if policy.handler.probe.method is Method.INDIVIDUALLY:
         return replace(batch, count=1)
     if not (probe.retest and health.last_pass_seq >= batch.failure_seq):
-        count = max(1, probe.failed // 2) if probe.failed else min(probe.stride or count, count)
+        # A canary may be all that is left of the part that failed.
+        count = min(count, max(1, probe.failed // 2) if probe.failed else probe.stride or count)
     return replace(batch, count=batch_size(health, count) if policy.bisects else count)
 
 

@@ -11,6 +11,7 @@ from thresher.core.display import counted, due
 from thresher.core.handlers import AnyHandler
 from thresher.core.times import to_datetime
 from thresher.stores.protocol import Transaction
+from thresher.stores.queue import scan
 from thresher.stores.queue.schedules import ScheduleStatus
 
 
@@ -30,9 +31,9 @@ def read_waits(
     limits = (limit for handler in handlers.values() for limit in handler.limits)
     for queue, wait in _limits(tx, {limit.name for limit in limits if not limit.has_rate}):
         waits[queue].append(wait)
-    for queue, *_, prioritized in tx.run("queue_states", queues=list(handlers)):
+    for queue, state in scan.states(tx, list(handlers)).items():
         waits[queue] += _debounce(tx, handlers[queue])
-        waits[queue] += _priorities(tx, queue) if prioritized else ()
+        waits[queue] += _priorities(tx, queue) if len(state.priorities) > 1 else ()
         for (at,) in tx.run("next_scheduled", queue=queue):
             detail = "Scheduled messages wait for their time."
             waits[queue].append(Wait("delay", detail, to_datetime(at)))

@@ -26,17 +26,17 @@ class QueueState(NamedTuple):
 def queue_states(database: Database, queues: list[str]) -> dict[str, QueueState]:
     """The one statement that an idle worker repeats."""
     with database.read_indexed() as tx:
-        return _queue_states(tx, queues)
+        return states(tx, queues)
 
 
 def has_ready_rows(tx: Transaction, queue: str, scope: str) -> bool:
     return any(
         tx.run("count_ready", queue=queue, priority=priority, scope=scope, limit=1)[0][0]
-        for priority in _queue_states(tx, [queue])[queue].priorities
+        for priority in states(tx, [queue])[queue].priorities
     )
 
 
-def _queue_states(tx: Transaction, queues: list[str]) -> dict[str, QueueState]:
+def states(tx: Transaction, queues: list[str]) -> dict[str, QueueState]:
     found = tx.run("queue_states", queues=queues)
     priorities: dict[str, list[int]] = defaultdict(list)
     for queue, priority, *_ in found:
