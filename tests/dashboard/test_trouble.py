@@ -74,7 +74,7 @@ def test_forty_failing_tenants_are_counted_and_one_can_be_tried(open_app, clock,
     desk.bad = {}
     page = web.post(post)
     assert desk.calls == calls + 1
-    worker.run(0.01)
+    worker.run(0.2)  # a search of so many scopes is not repeated at once
     assert "ship (tenant t27) is no longer down" in words(web.get(page.url))
 
 
