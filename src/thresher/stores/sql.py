@@ -25,6 +25,7 @@ def load_statements(dialect: str, macros: Mapping[str, Replacement]) -> dict[str
     Each database spells these its own way. The last two end with a bracket on a line of its own.
 
         NOW()                   the store's time, in seconds
+        THIS_MOMENT()           the same, but later than any row that the statement can see
         INTS(:x), TEXTS(:x)     a JSON list, after IN
         EACH(:x)                a JSON list, as a table with the column `value`
         PAIRS(:x)               a JSON object, as a table with the columns `key` and `value`

@@ -145,7 +145,8 @@ class Scheduler:
             self._scan_by(began + state.wake_at - state.now)
         self._note_health(state.health)
         self._seen_at |= {priority: began for priority in state.priorities if priority}
-        self._waiting = {k: w for k, w in self._waiting.items() if began < w.since + w.wait.seconds}
+        waiting = self._waiting.copy()  # another lane's thread may `ask_limits_again`
+        self._waiting = {k: w for k, w in waiting.items() if began < w.since + w.wait.seconds}
         self._levels = {p: self._levels.get(p) or _Level(p) for p in state.priorities}
         may_search, wasted = began >= self._search_at, 0.0
         for priority in sorted(self._levels):  # from below, so that each knows if it is eager

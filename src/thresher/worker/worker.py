@@ -184,10 +184,13 @@ class Worker:
         if now > self._checked_at + HUNG_CHECK_INTERVAL:
             self._checked_at = time.monotonic()
             self._log.hung(self.hung_calls())
-        self._release_unheard()
-        self._unheard = True
-        reports = dispatcher.step(leasing, polls)
-        self._unheard = False
+        if leasing:  # a stop must get on, even while the store is away
+            self._release_unheard()
+        try:
+            reports = dispatcher.step(leasing, polls)
+        except StoreError:
+            self._unheard = True
+            raise
         if self._store_down_since is not None and (reports or dispatcher.is_idle):
             self._store_down_since = None
             self._log.store_is_back()

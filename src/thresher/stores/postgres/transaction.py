@@ -40,6 +40,7 @@ def set_locally(**settings: str) -> str:
 def statements(schema: str) -> dict[str, str]:
     elements = r"json_array_elements_text(CAST(\1 AS json))"
     records = r"(SELECT * FROM json_to_recordset(CAST(:records AS json)) AS r (\1))"
+    time = "coalesce(CAST({} AS double precision), date_part('epoch', clock_timestamp()))"
     loaded = sql.load_statements(
         "postgres",
         {
@@ -52,8 +53,8 @@ def statements(schema: str) -> dict[str, str]:
             r"SET_OF\(((?s:.*?))\n\)": r"(SELECT unnest(ARRAY(\1)))",
             # IN (SELECT ... LIMIT n) may be run more than once, and take more than n.
             r"IN SELECTED\(((?s:.*?))\n\)": r"= ANY(ARRAY(\1))",
-            r"NOW\(\)": "coalesce(CAST(:now AS double precision), "
-            "date_part('epoch', clock_timestamp()))",
+            r"NOW\(\)": time.format(":now"),
+            r"THIS_MOMENT\(\)": time.format(":virtual_now"),
             r"(?<![\w:]):(\w+)": r"%(\1)s",
             r"\bthresher_": f'"{schema}".',
             r"\s+": " ",  # psycopg parses a long statement anew each time
@@ -92,8 +93,7 @@ class PostgresTransaction:
         return self.send(name, **parameters)()
 
     def send(self, name: str, /, **parameters: Any) -> Pending:
-        parameters["now"] = self._now
-        return self._send(*sql.bind(self._statements, name, parameters))
+        return self._send(*self._bind(name, parameters))
 
     def send_many(self, name: str, records: Sequence[Struct]) -> None:
         if records:
@@ -101,7 +101,7 @@ class PostgresTransaction:
 
     @contextmanager
     def stream(self, name: str, /, **parameters: Any) -> Iterator[Fetch]:
-        text, parameters = sql.bind(self._statements, name, {**parameters, "now": self._now})
+        text, parameters = self._bind(name, parameters)
         self._streams += 1
         cursor = f"thresher_rows_{self._streams}"  # it ends with the transaction
         self._execute(f"DECLARE {cursor} NO SCROLL CURSOR FOR {text}", parameters)
@@ -138,6 +138,10 @@ class PostgresTransaction:
     def lock(self, queue: str) -> None:
         self._execute(set_locally(**PLANNER), {})
         self.opened(self._execute(self.opening(queue), {}))
+
+    def _bind(self, name: str, parameters: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        parameters.update(now=self._now, virtual_now=self._now if self._clock.virtual else None)
+        return sql.bind(self._statements, name, parameters)
 
     def _send(self, text: str, parameters: dict[str, Any]) -> Pending:
         rows = self._execute(text, parameters)

@@ -2,7 +2,7 @@
 
 -- name: has_joined
 -- A delayed row has its place in the queue once it is due, even if no worker has woken it yet.
-(state <> 'scheduled' OR wake_at + 0 <= NOW())
+(state <> 'scheduled' OR wake_at + 0 <= THIS_MOMENT())
 
 -- name: has_key_k
 queue = :queue AND scope = :scope AND length(m.key) > 0 AND m.key = k.value AND {has_joined}
@@ -18,8 +18,8 @@ AND (SELECT priority FROM thresher_messages
 AND (SELECT priority FROM thresher_messages
     WHERE queue = :queue AND priority < :priority AND state = 'ready'
     ORDER BY priority DESC LIMIT 1) IS NULL
-AND (SELECT wake_at FROM thresher_messages
-    WHERE queue = :queue AND wake_at <= NOW() ORDER BY wake_at LIMIT 1) IS NULL
+AND coalesce((SELECT wake_at > THIS_MOMENT() FROM thresher_messages
+    WHERE queue = :queue AND wake_at IS NOT NULL ORDER BY wake_at LIMIT 1), true)
 
 -- name: hold_column
 -- `Row.hold`, for the row `m`. The numbers are those of `Hold`. The first part says whether its key is

@@ -193,7 +193,13 @@ def release_unknown(database: Database, worker: str, known: Callable[[], Contain
     if not (unknown := [id for id in owned if id not in held]):
         return False
     with database.write() as tx:
-        return bool(tx.run("lose_leases", ids=unknown, fate=Loss.NEVER_BEGAN.value))
+        release(tx, unknown)
+    return True
+
+
+def release(tx: Transaction, ids: list[str]) -> None:
+    """Give them up for lost, with no blame on their calls."""
+    tx.send("lose_leases", ids=ids, fate=Loss.NEVER_BEGAN.value)
 
 
 def retire(database: Database, worker: str, hung: Iterable[str] = ()) -> int:

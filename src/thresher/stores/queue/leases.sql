@@ -85,7 +85,7 @@ UPDATE thresher_leases SET fate = :fate WHERE {is_orphan} RETURNING id
 SELECT id FROM thresher_leases WHERE fate IS NULL AND owner = :owner
 
 -- name: lose_leases
-UPDATE thresher_leases SET fate = :fate WHERE fate IS NULL AND id IN TEXTS(:ids) RETURNING id
+UPDATE thresher_leases SET fate = :fate WHERE fate IS NULL AND id IN TEXTS(:ids)
 
 -- name: unconfirmed_leases
 SELECT 1 FROM thresher_leases

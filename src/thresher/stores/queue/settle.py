@@ -11,6 +11,7 @@ from thresher.core.messages import Draft, Row
 from thresher.core.ordering import without
 from thresher.core.policy import health
 from thresher.core.policy.state import WELL, Health
+from thresher.core.policy.throttling import MAX_WAIT
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Transaction
 from thresher.stores.queue import (
@@ -89,15 +90,13 @@ def _endings(handler: AnyHandler, call: Settlement) -> list[Ending]:
     ]
 
 
-def _strike_off(settlement: Settlement, listed: dict[str, Raw]) -> bool:
-    """Says whether the call was listed. If a restore has undone its handler's commit, it stays so,
-    and its worker's heartbeat frees it."""
-    root = settlement.lease.batch.root
-    if settlement.committed and root in listed:
-        ended = {row.seq for row in settlement.ended_rows()}
-        if not ended.isdisjoint(chain.from_iterable(leases.decode_call(listed[root]).items)):
-            return False
-    return listed.pop(root, None) is not None
+def _is_as_listed(settlement: Settlement, listed: Raw) -> bool:
+    """Whether a handler's own commit has happened just if its worker thinks so. The reply to it may
+    have been lost, or a restore may have undone it."""
+    left = set(chain.from_iterable(settlement.lease.batch.items))
+    if settlement.committed:
+        left.difference_update(row.seq for row in settlement.ended_rows())
+    return left == set(chain.from_iterable(leases.decode_call(listed).items))
 
 
 class Settler:
@@ -145,7 +144,16 @@ class Settler:
         been settled already by a commit whose reply was lost."""
         found = self._leases()
         listed = {stored.id: stored.listed for stored in found}
-        valid = [_strike_off(s, listed.get(s.lease.id, {})) for s in self._settlements]
+        if self._handler.connection:
+            for s in self._settlements:
+                call = listed.get(s.lease.id, {}).get(s.lease.batch.root)
+                if call is not None and not _is_as_listed(s, call):
+                    del listed[s.lease.id]
+                    leases.release(self._tx, [s.lease.id])  # a takeover goes by the store
+        valid = [
+            s.lease.id in listed and listed[s.lease.id].pop(s.lease.batch.root, None) is not None
+            for s in self._settlements
+        ]
         leases.save(self._tx, found)
         unmarked = {stored.id for stored in found if stored.unmarked}
         result.unmarked_left = sum(
@@ -191,6 +199,8 @@ class Settler:
             for batch in verdict.batches:
                 if verdict.has_failure:
                     batch = replace(batch, failure_seq=change.scope.failure_seq)
+                if lease.began_at > self._tx.now + MAX_WAIT:  # the clock has gone back since
+                    batch = replace(batch, due_at=0)
                 key = keys.suspect_key(self._handler, batch, by_seq)
                 waiting.append(batches.New(lease.scope, batch, key))
             if verdict.batches or verdict.requeued:

@@ -30,7 +30,7 @@ STATEMENTS = sql.load_statements(
         r"(?:EACH|PAIRS)\(": "json_each(",
         r"RECORDS\(([^)]*)\)": _one_record,
         r"(?:SELECTED|SET_OF)\(": "(",
-        r"NOW\(\)": ":now",
+        r"(?:NOW|THIS_MOMENT)\(\)": ":now",
     },
 )
 
