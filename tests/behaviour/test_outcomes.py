@@ -418,3 +418,21 @@ def test_one_failed_item_is_no_outage_whatever_shares_its_call(make_app, beside)
     app.publish_many([Job(0, "k", True), Job(1, "k")])
     Stepper(app).run(600)
     assert app.status()["work"].state == "degraded"
+
+
+def test_failed_items_of_a_batcher_are_joined_only_as_far_as_its_size_allows(make_app):
+    def pairs(members):
+        return [thresher.Item(at, members[at : at + 2]) for at in range(0, len(members), 2)]
+
+    calls = []
+
+    @thresher.batch(size=4, batcher=pairs, message_type=Job)
+    def work(items: list[int], batch: BatchContext, outcome: Outcome):
+        calls.append(len(batch.members))
+        for item in items:
+            outcome.retry(item)
+
+    app = make_app(work)
+    app.publish_many(jobs(16))
+    Stepper(app).run(600)
+    assert (max(calls), len(calls) <= 4 * 25) == (4, True)

@@ -28,7 +28,7 @@ class Tries(Observer):
         self.options_changed = False  # a batch that no longer fits is broken up, and starts afresh
         self.ended_at = {}  # by a lease's batch, where a call is not settled as it ends
         self.broken = []  # a worker only logs what its observers raise
-        self._failing = {}
+        self._failing, self._item_of = {}, {}
         self._passed_at = defaultdict(lambda: -math.inf)
         self._recovered_at = defaultdict(lambda: -math.inf)
 
@@ -42,6 +42,10 @@ class Tries(Observer):
             items = {item[-1]: frozenset(map(ids.get, item)) for item in lease.items}
             at = self.ended_at.pop((lease.id, lease.batch.root), report.change.at)
             for seq, item in items.items():
+                for member in item:  # an item that a batcher has regrouped is another item
+                    if (before := self._item_of.get(member, item)) != item:
+                        self._failing.pop(before, None)
+                    self._item_of[member] = item
                 if self.options_changed and seq not in lease.batch.suspicions:
                     self._failing.pop(item, None)
                 if (known := self._failing.get(item)) and known.waits:

@@ -102,7 +102,7 @@ class World:
         self.flow = Flow(random, self.keying)
         self.reports = random.random() < 0.3  # the handler gives poison to Outcome.fail
         self.max_attempts = random.choice([None, None, None, 5])
-        self.tries = Tries()
+        self.tries, self.has_had_batcher = Tries(), False
         self.store_seconds = random.choice([0, 0.0005, 0.005, 0.05])  # for one transaction
         self.jumps = random.choice([[], [], [DAY], [DAY, 90, -45, -DAY]])
         self.restores = random.random() < 0.3
@@ -414,8 +414,9 @@ class World:
         dead = self.dead
         if self.max_attempts:
             for letter in self.app.dead_letters.find():
-                if "max_attempts" in letter.reason:  # a key's older values share the newest's fate
-                    assert letter.attempts >= self.max_attempts or self.keying == "coalesce_by"
+                if "max_attempts" in letter.reason:  # an item's members share its last one's fate
+                    is_member = self.keying == "coalesce_by" or self.has_had_batcher
+                    assert letter.attempts >= self.max_attempts or is_member
                     self.excused.add(letter.message.n)
         if self.outages <= 1 and not (self.has_other_trouble and self.outage_until > START + DAY):
             assert dead <= self.excused, f"healthy messages died: {sorted(dead - self.excused)}"
@@ -452,6 +453,7 @@ class World:
         options = {self.keying: lambda message: message.key} if self.keying else {}
         if self.keying != "coalesce_by" and random.random() < 0.3 and not self.flow.counts_weight:
             options |= {"batcher": _merge, "message_type": Message}
+            self.has_had_batcher = True
         if random.random() < 0.3:
             options |= {"weigh": _weigh, "max_weight": random.choice([5, 20])}
         if self.flow.counts_weight:

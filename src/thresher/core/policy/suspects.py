@@ -143,12 +143,13 @@ def join(due: Sequence[Batch], root: str, health: Health, policy: Policy, now: f
     """One batch of as many suspects as fit, from the first."""
     items, suspicions = [], {}
     members, size, weight = 0, 0, 0.0
+    most_members = policy.handler.size if policy.handler.batcher else MAX_MEMBERS
     for batch in due:
         item = batch.suspicions[batch.items[0][-1]]
         members += len(batch.items[0])
         size, weight = size + item.size, weight + item.weight
         too_heavy = weight > (policy.handler.max_weight or weight)
-        if members > MAX_MEMBERS or size > MAX_BYTES or too_heavy:
+        if members > most_members or size > MAX_BYTES or too_heavy:
             break
         items += batch.items
         follows_a_pass = health.last_pass_seq >= batch.failure_seq
