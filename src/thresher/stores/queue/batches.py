@@ -153,5 +153,5 @@ def wake_after_recovery(tx: Transaction, queue: str, error: str) -> None:
 
 
 def _stored(record: Record) -> Stored:
-    id, scope, batch, woken = record
-    return Stored(id, scope, _decode(batch), bool(woken))
+    id, scope, batch, due_at, woken = record  # making a batch due writes only its column
+    return Stored(id, scope, replace(_decode(batch), due_at=due_at), bool(woken))

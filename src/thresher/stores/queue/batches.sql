@@ -15,7 +15,7 @@ DELETE FROM thresher_batches WHERE id IN TEXTS(:ids)
 UPDATE thresher_batches SET queue = :queue, failure_seq = :failure_seq, batch = :batch WHERE id = :id
 
 -- name: stored_batches
-SELECT id, scope, batch, awaits IS NULL FROM thresher_batches
+SELECT id, scope, batch, due_at, awaits IS NULL FROM thresher_batches
 
 -- name: batch
 {stored_batches} WHERE id = :id
