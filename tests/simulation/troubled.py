@@ -81,7 +81,8 @@ class TroubledWorld:
         assert trial.handled_at.keys() == trial.sent_at.keys() - self.poison
         # The handler's own time for what was held back comes on top.
         work = sum(call.at > ended_at for call in trial.calls) * trial.latency
-        if self.kind in ("calls", "items", "flapping"):  # poison may pass for a limit for a while
+        # Where calls fail and then pass unchanged, poison may pass for a limit for a while.
+        if self.kind in ("calls", "items", "flapping", "brownout"):
             work += 60 * len(self.poison)
         assert trial.ended_at <= ended_at + max(30, (ended_at + work) / 2) + work, "they came late"
         if self.kind in ("shard", "early", "scopes"):
