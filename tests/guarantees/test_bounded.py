@@ -65,6 +65,23 @@ def test_bounded_steps_and_memory_on_sqlite(open_app, clock, shape):
     assert memory <= 2 * little_memory
 
 
+def test_bounded_steps_for_each_message_of_one_publish_behind_a_stuck_key(open_app, clock):
+    """They all have one place, so a search by place alone would read them all for each."""
+
+    @thresher.batch(size=20, max_wait=0, order_by=lambda job: job.key)
+    def work(items: list[Job], outcome: thresher.Outcome):
+        outcome.retry(items[0], delay=HOUR)
+
+    def cost(backlog):
+        app, steps = open_app("memory://", work, clock=clock), []
+        app.publish_many([Job(0, "stuck")] * backlog)
+        app.runtime.database._writer.set_progress_handler(lambda: steps.append(0), 100)
+        assert app.drain().left == backlog
+        return len(steps) / backlog
+
+    assert cost(12_000) <= 2 * cost(1_000)
+
+
 def scans(plan):
     if "Relation Name" in plan and plan["Node Type"] != "ModifyTable":
         yield plan

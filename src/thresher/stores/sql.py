@@ -26,6 +26,7 @@ def load_statements(dialect: str, macros: Mapping[str, Replacement]) -> dict[str
 
         NOW()                   the store's time, in seconds
         THIS_MOMENT()           the same, but later than any row that the statement can see
+        POSITION_OF(m)          a row's place and seq, as a bound that an index is searched for
         INTS(:x), TEXTS(:x)     a JSON list, after IN
         EACH(:x)                a JSON list, as a table with the column `value`
         PAIRS(:x)               a JSON object, as a table with the columns `key` and `value`

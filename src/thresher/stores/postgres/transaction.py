@@ -53,6 +53,7 @@ def statements(schema: str) -> dict[str, str]:
             r"SET_OF\(((?s:.*?))\n\)": r"(SELECT unnest(ARRAY(\1)))",
             # IN (SELECT ... LIMIT n) may be run more than once, and take more than n.
             r"IN SELECTED\(((?s:.*?))\n\)": r"= ANY(ARRAY(\1))",
+            r"POSITION_OF\((\w+)\)": r"(\1.place, \1.seq)",
             r"NOW\(\)": time.format(":now"),
             r"THIS_MOMENT\(\)": time.format(":virtual_now"),
             r"(?<![\w:]):(\w+)": r"%(\1)s",

@@ -51,7 +51,7 @@ END + CASE WHEN {reads_every_row} THEN 0 ELSE coalesce((
     END
     FROM thresher_messages
     WHERE queue = :queue AND scope = :scope AND length(key) > 0 AND key = m.key
-        AND (place, seq) < (m.place, m.seq) AND {has_joined}
+        AND (place, seq) < POSITION_OF(m) AND {has_joined}
     ORDER BY place DESC, seq DESC LIMIT 1
 ), 0) END
 
