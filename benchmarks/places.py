@@ -83,14 +83,18 @@ def _sqlite(folder: str, name: str, original: Place | None) -> Iterator[str]:
 
 @contextmanager
 def _postgres(url: str, name: str, original: Place | None) -> Iterator[str]:
+    def execute(statement: str) -> None:
+        # A whole run keeps dozens of databases. A connection held for each would starve a fleet.
+        with psycopg.connect(url, autocommit=True) as admin:
+            admin.execute(statement)
+
     parts = urlsplit(url)
-    with psycopg.connect(url, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name} TEMPLATE {original.name if original else 'DEFAULT'}")
-        try:
-            admin.execute(f"ALTER DATABASE {name} SET synchronous_commit = on")
-            yield f"postgresql://{parts.netloc}/{name}?{parts.query}".removesuffix("?")
-        finally:
-            admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+    execute(f"CREATE DATABASE {name} TEMPLATE {original.name if original else 'DEFAULT'}")
+    try:
+        execute(f"ALTER DATABASE {name} SET synchronous_commit = on")
+        yield f"postgresql://{parts.netloc}/{name}?{parts.query}".removesuffix("?")
+    finally:
+        execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @contextmanager
