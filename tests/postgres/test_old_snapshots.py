@@ -10,7 +10,6 @@ from tests.support import own
 from tests.support.messages import Job, Spy, by_key, jobs
 from tests.support.stepper import Stepper
 from thresher.stores.postgres.pipeline import Pipeline
-from thresher.worker import scheduler
 
 
 def test_bounded_a_claim_reads_no_more_as_deleted_rows_pile_up(
@@ -38,9 +37,8 @@ def test_bounded_a_claim_reads_no_more_as_deleted_rows_pile_up(
 
 @pytest.mark.parametrize("seed", range(4))
 def test_never_stale_late_commits_and_returned_rows_keep_their_order(
-    open_app, postgres_url, clock, seed, monkeypatch
+    open_app, postgres_url, clock, seed
 ):
-    monkeypatch.setattr(scheduler, "SLOW_SCAN", 0)  # so that claims read from a head
     random, handled = Random(seed), []
 
     @thresher.batch(size=5, max_wait=0, concurrency=2, order_by=by_key, name="work")

@@ -1,7 +1,6 @@
 import logging
 import os
 from contextlib import closing
-from unittest.mock import patch
 
 import pytest
 
@@ -9,7 +8,6 @@ from tests.simulation.operator import OperatedWorld
 from tests.simulation.quiet import QuietWorld
 from tests.simulation.troubled import TroubledWorld
 from tests.simulation.world import World
-from thresher.worker import scheduler
 
 GROUPS = 10
 
@@ -21,8 +19,7 @@ def play(kind, group, count, soak_count):
     for seed in seeds[group::GROUPS]:
         world = kind(seed)
         try:
-            # In every other world, claims under `order_by` read from a head, as after a slow scan.
-            with closing(world.app), patch.object(scheduler, "SLOW_SCAN", seed // GROUPS % 2):
+            with closing(world.app):
                 world.play()
         except Exception as error:
             error.add_note(f"To play this world again, set THRESHER_SEED={seed}. It has {world}.")

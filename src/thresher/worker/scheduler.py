@@ -46,9 +46,6 @@ LONGEST_LIMITED = 60
 LONGEST_HOLD = 0.25
 # A worker rests this many times as long as a search in vain took.
 REST = 4
-# Reading from a head makes the store look up the previous row of each `order_by` key. That pays
-# only once a scan, which reads from the front, takes this long.
-SLOW_SCAN = 0.005
 MEMORY = 60  # of a higher priority's work, and of several scopes' failing
 SHARED_AHEAD = 50  # calls, while several priorities wait, so that their turns alternate
 TRUSTED_SCOPES, NEWEST_SCOPES = 200, 8
@@ -94,7 +91,6 @@ class Scheduler:
         self._scan_at = -math.inf  # when one may next find a line that is due
         self._rested_at = self._stale_at = -math.inf
         self._search_at = -math.inf  # when a level of many scopes may next be searched
-        self._uses_heads = True
         # Priorities:
         self._seen_at = {0: math.inf}  # when each last had work
         self._passes = 0  # calls that have gone before lower ones, and are not yet made up for
@@ -157,7 +153,6 @@ class Scheduler:
                 self._scan_by(self._search_at)
             level.favoured = self._favoured(level, state, began)
         now = self._clock.monotonic()
-        self._uses_heads = not self._policy.handler.order_by or now - began >= SLOW_SCAN
         self._search_at = max(self._search_at, now + REST * wasted)
         # An idle worker rests. While scopes fail, only the searches do, or the favoured would wait.
         rests = self._levels and not (self.has_due or self._is_troubled)
@@ -308,7 +303,7 @@ class Scheduler:
                     calls += len(leases)
                     self._favoured_next = heads is level.due
                     if more and not (level.has_more and heads is level.due):  # others come first
-                        heads[scope] = head if self._uses_heads else head and FRONT
+                        heads[scope] = head
                 case AskAgain(head):
                     heads[scope] = head
                 case Wait(Reason.FILLING | Reason.TENANT_LIMIT as reason, seconds):

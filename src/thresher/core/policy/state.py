@@ -122,6 +122,10 @@ class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
     stage: Retrying | Probing | Suspect = Retrying()
 
     @property
+    def members(self) -> list[int]:
+        return [seq for item in self.items for seq in item]
+
+    @property
     def retrying(self) -> Retrying | None:
         return self.stage if isinstance(self.stage, Retrying) else None
 

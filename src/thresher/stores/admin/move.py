@@ -5,7 +5,6 @@ unless that would let a row run before an older one of its key from the other qu
 """
 
 from collections import defaultdict
-from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -99,7 +98,7 @@ def _release(tx: Transaction, queue: str, scopes: dict[str, set[str]]) -> None:
             del held[stored.id]
             scopes[stored.scope] |= keys
             batches.drop(tx, [stored.id])
-            states.requeue(tx, list(chain.from_iterable(stored.batch.items)))
+            states.requeue(tx, stored.batch.members)
     for lease in leases.of_queue(tx, queue):
         if any(_keys(tx, batch) & scopes.get(lease.scope, set()) for batch in lease.calls):
             raise _busy(queue, f"{queue} is running newer messages of the same keys")
@@ -108,7 +107,7 @@ def _release(tx: Transaction, queue: str, scopes: dict[str, set[str]]) -> None:
 
 
 def _keys(tx: Transaction, batch: Batch) -> set[str]:
-    return set(rows.keys(tx, list(chain.from_iterable(batch.items)))().values())
+    return set(rows.keys(tx, batch.members)().values())
 
 
 def _move_batches(tx: Transaction, old: str, new: str) -> None:

@@ -200,7 +200,7 @@ def parameters(
         given[f"{name}_seq"], given[f"{name}_sent_at"] = parse_ref(given.pop(name))
     if given.pop("suspect", False):
         stored = (_decode_batch(batch) for (batch,) in tx.run("suspect_batches"))
-        given["suspects"] = [seq for batch in stored for seq in members(batch)]
+        given["suspects"] = [seq for batch in stored for seq in batch.members]
         given["suspects"] += [
             seq for seq, one in leased.items() if one.batch.suspect and one.batch.suspects
         ]
@@ -222,10 +222,6 @@ def parse_ref(ref: str) -> tuple[int, float]:
     raise ConfigError(f"{ref!r} is not the `ref` of a pending message.")
 
 
-def members(batch: Batch) -> Iterator[int]:
-    return chain.from_iterable(batch.items)
-
-
 def _leased(tx: Transaction) -> dict[int, Leased]:
     """By `seq`, every row that a lease lists."""
     alive, leased = dict[str, bool](tx.run("lease_lives")), dict[int, Leased]()
@@ -233,7 +229,7 @@ def _leased(tx: Transaction) -> dict[int, Leased]:
         for batch in lease.calls:
             rest = Leased(lease, batch, bool(alive[lease.id]), running=False)
             called = rest._replace(running=lease.fate is None)
-            leased.update(dict.fromkeys(members(batch), rest))
+            leased.update(dict.fromkeys(batch.members, rest))
             leased.update(dict.fromkeys(chain.from_iterable(batch.items[: batch.count]), called))
     return leased
 
@@ -246,7 +242,7 @@ def _stored_batches(tx: Transaction, queue: str, rows: list[Pending]) -> dict[in
         StoredBatch(id, scope, key, replace(_decode_batch(batch), due_at=due_at))
         for id, scope, key, due_at, batch in found
     ]
-    return {seq: one for one in stored for seq in members(one.batch)}
+    return {seq: one for one in stored for seq in one.batch.members}
 
 
 def _with_contents(tx: Transaction, rows: list[Pending]) -> Iterator[Found]:

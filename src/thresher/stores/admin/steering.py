@@ -166,7 +166,7 @@ def _trim_batches(tx: Transaction, queue: str, taken: list[Pending]) -> None:
     batches.drop(tx, list(stored))
     gone, rests = {row.seq for row in taken}, []
     for _, scope, key, batch in holders:
-        if rest := _trimmed(batch, gone.intersection(pending.members(batch)), tx.now):
+        if rest := _trimmed(batch, gone.intersection(batch.members), tx.now):
             rests.append(batches.New(scope, rest, key if rest.suspect else None))
     batches.add(tx, queue, rests)
 

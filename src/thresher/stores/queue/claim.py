@@ -247,7 +247,7 @@ class _Claim:
         batch = suspects.join([s.batch for s in due], root, health, policy, tx.now)
         if batch.suspect:
             return self._resume([due[0].id], batch)
-        found = rows.by_seq(tx, chain.from_iterable(batch.items))()
+        found = rows.by_seq(tx, batch.members)()
         order = {row.seq: position(row) for row in found}
         items = sorted(batch.items, key=lambda item: order[item[0]])
         batch = replace(batch, root=repeated_call(found) or root, items=items)
@@ -258,7 +258,7 @@ class _Claim:
 
     def _resume(self, ids: list[str], batch: Batch, newest: bool = False) -> Answer:
         """Lease the batch's next call, in place of the stored batches with these ids."""
-        tx, handler, seqs = self._tx, self._handler, list(chain.from_iterable(batch.items))
+        tx, handler, seqs = self._tx, self._handler, batch.members
         most_calls = probing.most_calls(batch, self._policy)
         if most_calls is not None and self._room.running >= most_calls:
             return Wait(Reason.CROWDED, most_calls=most_calls)
@@ -308,7 +308,7 @@ class _Claim:
 
     def _recover(self, lost: leases.Stored) -> Answer:
         """Take over all of a lost lease's calls, to judge them. None of them is made."""
-        tx, seqs = self._tx, [seq for batch in lost.calls for item in batch.items for seq in item]
+        tx, seqs = self._tx, [seq for batch in lost.calls for seq in batch.members]
         leases.drop_lost(tx, self._handler.name, [lost])
         order = rows.keys(tx, seqs)() if self._handler.order_by else {}
         group = self._stored_calls(lost.calls, order, lost.fate or Loss.CRASHED)

@@ -1,3 +1,3 @@
 -- name: queue_facts
 SELECT ({queue_health}), ({count_unmarked}), ({first_timer}), ({next_priority})
-FROM (SELECT CAST(:queue AS text) AS queue, 101 AS priority) AS q
+FROM (SELECT CAST(:queue AS text) AS queue, {above_all} AS priority) AS q

@@ -9,7 +9,6 @@ reply. A call that has the old message may yet handle it, so the id is not taken
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
 
 from thresher.core.messages import Draft, Row, Stub
 from thresher.stores.protocol import Transaction
@@ -89,7 +88,7 @@ def _in_calls(tx: Transaction, queue: str) -> set[str]:
     """The dedupe keys of the expired rows that live workers hold."""
     live = {lease for lease, is_live in tx.run("lease_lives") if is_live}
     calls = [call for held in leases.of_queue(tx, queue) if held.id in live for call in held.calls]
-    seqs = [seq for call in calls for seq in chain.from_iterable(call.items)]
+    seqs = [seq for call in calls for seq in call.members]
     return {row.dedupe_key for row in rows.expired(tx, seqs)() if row.dedupe_key}
 
 

@@ -15,7 +15,6 @@ and once it is handled, the key's older dead letters are superseded.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -63,9 +62,9 @@ def promote_holders(tx: Transaction, line: rows.Line, blocked: Sequence[Row]) ->
         return
     promote(tx, line, blocked)
     lower = batches.below(tx, line, MOST_PROMOTED)
-    key_of = rows.keys(tx, [seq for one in lower for item in one.batch.items for seq in item])()
+    key_of = rows.keys(tx, [seq for one in lower for seq in one.batch.members])()
     for stored in lower:
-        if not keys.isdisjoint(key_of.get(seq, "") for item in stored.batch.items for seq in item):
+        if not keys.isdisjoint(key_of.get(seq, "") for seq in stored.batch.members):
             batches.set_priority(tx, stored, line.priority)
 
 
@@ -96,7 +95,7 @@ def replaceable_suspects(
     older = defaultdict(list)
     if keys:
         found = batches.suspects_of_keys(tx, handler.name, scope, keys)
-        members = (seq for batch in found for seq in chain.from_iterable(batch.items))
+        members = (seq for batch in found for seq in batch.members)
         for row in rows.by_seq(tx, members)():
             older[row.key].append(row)
     return dict(older)

@@ -136,7 +136,7 @@ def drop_lost(tx: Transaction, queue: str, lost: Sequence[Stored]) -> None:
     """Fence their workers, and hold their rows. The caller must give those a batch or a lease."""
     drop(tx, [lease.id for lease in lost])
     calls = [batch for lease in lost if lease.unmarked for batch in lease.calls]
-    states.hold(tx, [seq for batch in calls for item in batch.items for seq in item])
+    states.hold(tx, [seq for batch in calls for seq in batch.members])
     # Rows may have ended in their handler's transaction, with no exchange to let their keys go on.
     for scope in {lease.scope for lease in lost if not any(call.whole for call in lease.calls)}:
         states.unblock_all(tx, queue, scope)

@@ -1,5 +1,9 @@
 -- ORDER BY ... LIMIT 1 stands where min() would: with no statistics, PostgreSQL scans for a min().
 
+-- name: above_all
+-- A priority that no message can have.
+2147483647
+
 -- name: next_priority
 -- Of the ready rows and stored batches of `q.queue`, the highest that is below `q.priority`.
 SELECT max(priority) FROM (
@@ -19,7 +23,7 @@ ORDER BY wake_at LIMIT 1
 -- For each queue, a row for each priority that has work, and then one that has none. It hops as
 -- `with_rows` does.
 WITH RECURSIVE q (queue, priority) AS (
-    SELECT CAST(value AS text), 101 FROM EACH(:queues)
+    SELECT CAST(value AS text), {above_all} FROM EACH(:queues)
     UNION ALL
     SELECT queue, ({next_priority}) FROM q WHERE priority IS NOT NULL
 )
@@ -27,7 +31,7 @@ SELECT queue, priority, NOW(), (SELECT health FROM thresher_queues WHERE queue =
     ({first_timer}),
     (SELECT scope FROM thresher_leases WHERE queue = q.queue AND fate IS NOT NULL
         ORDER BY scope LIMIT 1) IS NOT NULL
-FROM q WHERE coalesce(priority, 0) < 101
+FROM q WHERE coalesce(priority, 0) < {above_all}
 
 -- name: free_rows_of_s
 FROM thresher_messages

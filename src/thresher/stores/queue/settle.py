@@ -1,7 +1,6 @@
 """Recording verdicts: every member's fate and the follow-up messages, for many calls at once."""
 
 from collections.abc import Container, Sequence
-from itertools import chain
 
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
@@ -93,10 +92,10 @@ def _endings(handler: AnyHandler, call: Settlement) -> list[Ending]:
 def _is_as_listed(settlement: Settlement, listed: Raw) -> bool:
     """Whether a handler's own commit has happened just if its worker thinks so. The reply to it may
     have been lost, or a restore may have undone it."""
-    left = set(chain.from_iterable(settlement.lease.batch.items))
+    left = set(settlement.lease.batch.members)
     if settlement.committed:
         left.difference_update(row.seq for row in settlement.ended_rows())
-    return left == set(chain.from_iterable(leases.decode_call(listed).items))
+    return left == set(leases.decode_call(listed).members)
 
 
 class Settler:
