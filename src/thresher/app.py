@@ -8,14 +8,12 @@ from contextlib import (
     AbstractAsyncContextManager,
     ExitStack,
     asynccontextmanager,
-    nullcontext,
 )
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 from thresher.core.errors import ConfigError
-from thresher.core.handlers import AnyHandler, Handler, check_max_attempts
+from thresher.core.handlers import AnyHandler, Handler, check_count, check_max_attempts
 from thresher.core.intake import intakes_for
 from thresher.core.keys import encode_key
 from thresher.core.letters import Hook
@@ -32,7 +30,7 @@ from thresher.dead_letters import DeadLetters
 from thresher.filters import check_target
 from thresher.integrations.connections import publish_in, publish_in_async
 from thresher.messages import Messages
-from thresher.runtime import Runtime
+from thresher.runtime import Names, Runtime
 from thresher.stores.admin import pausing
 from thresher.stores.admin.status import QueueStatus, read_status
 from thresher.stores.queue import versions
@@ -59,6 +57,7 @@ class App:
         lease: Duration = 30,
         schedules: Iterable[Schedule] = (),
         max_attempts: int | None = None,
+        threads: int = 32,
     ) -> None:
         self.handlers = _by_name(handlers)
         _functions(
@@ -73,12 +72,13 @@ class App:
             url=store,
             rules=check_rules(rules),
             middleware=_functions(middleware, "middleware takes a list of functions"),
-            lifespan=partial(lifespan, self) if lifespan else nullcontext,
+            lifespan=lifespan,
             hook=on_dead_letter,
             intakes=intakes_for(sources, router),
             lease=seconds(lease, "lease", positive=True),
             timers=timers_for(schedules, router),
             max_attempts=check_max_attempts(max_attempts),
+            threads=check_count(threads, "threads"),
         )
         self.dead_letters = DeadLetters(self.runtime)
         self.messages = Messages(self.runtime)
@@ -238,11 +238,12 @@ class App:
         await self.runtime.open().to_join_async(False)  # raises if it would wait for its caller
         return await self.runtime.requester().wait_async(request)
 
-    def drain(self, give_up: bool = False) -> Drained:
+    def drain(self, give_up: bool = False, *, only: Names = None, exclude: Names = None) -> Drained:
         """Work in this process until nothing more can be finished.
 
         It leaves delayed messages, suspects, and scopes that are down or paused. With `give_up`,
         for tests and one-off loads, it tries every message and dead-letters those that fail alone.
+        `only` and `exclude` take handlers or their names, and choose which of them run.
         """
         try:
             asyncio.get_running_loop()
@@ -250,21 +251,23 @@ class App:
             pass
         else:  # as in a notebook
             with ThreadPoolExecutor(1) as thread:
-                return thread.submit(self.drain, give_up).result()
-        return run_loop(self.drain_async(give_up))
+                return thread.submit(self.drain, give_up, only=only, exclude=exclude).result()
+        return run_loop(self.drain_async(give_up, only=only, exclude=exclude))
 
-    async def drain_async(self, give_up: bool = False) -> Drained:
+    async def drain_async(
+        self, give_up: bool = False, *, only: Names = None, exclude: Names = None
+    ) -> Drained:
         """As `drain`. Async handlers run on the caller's loop."""
-        async with self.runtime.working(
-            self.runtime.worker_context(Mode(draining=True, give_up=give_up))
-        ) as session:
+        mode, handlers = Mode(draining=True, give_up=give_up), self.runtime.select(only, exclude)
+        async with self.runtime.working(self.runtime.worker_context(mode, (), handlers)) as session:
             await session.wait()
         return session.worker.counts
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator["App"]:
+    async def running(self, *, only: Names = None, exclude: Names = None) -> AsyncIterator["App"]:
         """A worker inside the caller's loop. Leaving the block lets running calls finish."""
-        async with self.runtime.working(self.runtime.worker_context(Mode())):
+        handlers = self.runtime.select(only, exclude)
+        async with self.runtime.working(self.runtime.worker_context(Mode(), (), handlers)):
             yield self
 
     def status(self) -> dict[str, QueueStatus]:

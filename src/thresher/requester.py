@@ -81,6 +81,7 @@ class Requester:
         self._unanswered: _Stage[_Waiter] = SimpleQueue()
         self._answered: _Stage[Request] = SimpleQueue()
         self._groups: dict[tuple[asyncio.AbstractEventLoop, float], _Group] = {}  # not yet sent
+        self._waiters: set[_Waiter] = set()
         self._sent = threading.Event()
         self._closed = threading.Event()
         self._closing = threading.Lock()
@@ -93,11 +94,13 @@ class Requester:
         self._store.database.refuse_inside_handler_transaction()
         future: Future[_Answer] = Future()
         waiter = _Waiter(request, future, None, time.monotonic())
+        self._waiters.add(waiter)
         self._submit([waiter])
         try:
             wait([future], min(request.timeout, threading.TIMEOUT_MAX))
         finally:
             waiter.gone = True
+            self._waiters.remove(waiter)
         return self._result(waiter, future.result() if future.done() else None)
 
     async def wait_async(self, request: Request) -> Any:
@@ -109,14 +112,20 @@ class Requester:
             loop.call_soon(self._submit_group, loop, request.timeout)
         group.waiters.append(waiter)
         group.left += 1
+        self._waiters.add(waiter)
         try:
             answer = await waiter.future
         finally:
             waiter.gone = True
+            self._waiters.remove(waiter)
             group.left -= 1
             if group.timer and not group.left:
                 group.timer.cancel()
         return self._result(waiter, answer)
+
+    def awaited(self) -> set[str]:
+        """The queues that a caller is waiting to hear from."""
+        return {waiter.request.queue for waiter in self._waiters.copy()}
 
     def close(self) -> None:
         """Store what has been submitted, and end every wait."""

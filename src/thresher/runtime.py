@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from thresher.clock import Clock
 from thresher.core.errors import ConfigError, DecodeError
-from thresher.core.handlers import AnyHandler
+from thresher.core.handlers import AnyHandler, Handler, Lifespan
 from thresher.core.intake import RAW, Intake, take_again
 from thresher.core.keys import encode_scope
 from thresher.core.letters import Hook
 from thresher.core.messages import DeadRow, Draft, PublishOptions
-from thresher.core.policy.state import Mode
+from thresher.core.policy.state import Mode, Role
 from thresher.core.routing import Router, locate
 from thresher.core.rules import Rule
 from thresher.core.schedules import Timer
@@ -31,10 +31,12 @@ from thresher.stores.store import Store
 from thresher.worker.context import Middleware, WorkerContext
 from thresher.worker.history import History
 from thresher.worker.observer import Observer
-from thresher.worker.session import Session, working
+from thresher.worker.session import Session, lifespans, working
 
 if TYPE_CHECKING:
     from thresher.integrations.django.store import DjangoStore
+
+Names = Iterable[AnyHandler | str] | AnyHandler | str | None
 
 
 class Opened(NamedTuple):
@@ -71,12 +73,13 @@ class Runtime:
     url: str | None
     rules: Sequence[Rule]
     middleware: Sequence[Middleware]
-    lifespan: Callable[[], Any]
+    lifespan: Lifespan | None
     hook: Hook | None
     intakes: Sequence[Intake]
     lease: float
     timers: Sequence[Timer]
     max_attempts: int | None
+    threads: int
     clock: Clock = field(default_factory=Clock)
     observers: list[Observer] = field(default_factory=list)
     # Telemetry replaces this. It is given the message's class, or None for many messages.
@@ -194,33 +197,62 @@ class Runtime:
             return None
         return draft
 
-    def worker_context(self, mode: Mode, observers: Sequence[Observer] = ()) -> WorkerContext:
+    def select(self, only: Names = None, exclude: Names = None) -> list[AnyHandler]:
+        """The handlers that a worker is to run."""
+        names = self.handlers.keys() if only is None else self._names(only)
+        names = names - self._names(exclude or ())
+        if self.handlers and not names:
+            raise ConfigError(f"No handler is left to run. The app has {', '.join(self.handlers)}.")
+        return [handler for name, handler in self.handlers.items() if name in names]
+
+    def worker_context(
+        self,
+        mode: Mode,
+        observers: Sequence[Observer] = (),
+        handlers: Sequence[AnyHandler] | None = None,
+    ) -> WorkerContext:
+        handlers = self.select() if handlers is None else handlers
+        queues = {handler.name for handler in handlers}
+        publishes = mode.role is not Role.APART  # such a process is expected to die
         return WorkerContext(
             store=self.store,
-            handlers=list(self.handlers.values()),
+            handlers=handlers,
             router=self.router,
             lease=self.lease,
             rules=self.rules,
             max_attempts=self.max_attempts,
             middleware=self.middleware,
             hook=self.hook,
-            intakes=self.intakes,
-            timers=self.timers,
-            observers=[History(self.handlers), *self.observers, *observers],
+            threads=self.threads,
+            awaited=self._awaited,
+            intakes=[i for i in self.intakes if publishes and not queues.isdisjoint(i.handlers)],
+            timers=self.timers if publishes else (),
+            observers=[History(queues), *self.observers, *observers],
             mode=mode,
         )
 
     def working(
         self, context: WorkerContext, on_open: Callable[[], None] | None = None
     ) -> AbstractAsyncContextManager[Session]:
-        """A worker that runs inside the app's lifespan."""
-        lifespan = self.lifespan()
-        if not isinstance(lifespan, AbstractAsyncContextManager):
-            raise ConfigError(
-                "lifespan must give an async context manager. Decorate it with "
-                "@contextlib.asynccontextmanager."
-            )
-        return working(context, lifespan, on_open)
+        """A worker that runs inside the lifespans of the app and of its own handlers."""
+        return working(context, self.lifespans(context.handlers), on_open)
+
+    def lifespans(
+        self, handlers: Iterable[AnyHandler]
+    ) -> AbstractAsyncContextManager[Mapping[str, Any]]:
+        return lifespans(self.app, self.lifespan, handlers)
+
+    def _awaited(self) -> set[str]:
+        requester = self.requesters.get(os.getpid())
+        return requester.awaited() if requester else set()
+
+    def _names(self, given: Iterable[AnyHandler | str] | AnyHandler | str) -> set[str]:
+        listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
+        names = [one.name if isinstance(one, Handler) else str(one) for one in listed]
+        if unknown := [name for name in names if name not in self.handlers]:
+            known = ", ".join(self.handlers) or "none"
+            raise ConfigError(f"The app has no handler {unknown[0]!r}. It has: {known}.")
+        return set(names)
 
     def _checked(self, url: str) -> str:
         url = check_url(url)

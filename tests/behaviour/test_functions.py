@@ -168,6 +168,13 @@ def test_a_process_that_a_handler_forks_ends_on_sigterm(project):
     assert "ended with -15" in run(project, forks=True).stdout
 
 
+def test_eventlets_patches_are_named(project):
+    refused = run(project, "import eventlet; eventlet.monkey_patch()")
+    assert refused.returncode == 1
+    assert "eventlet cannot patch" in refused.stderr.splitlines()[-1]
+    assert "AttributeError" not in refused.stderr
+
+
 def test_gevents_patches_are_named(project):
     refused = run(project, "from gevent import monkey; monkey.patch_all()")
     assert (refused.returncode, "gevent" in refused.stderr) == (1, True)

@@ -12,10 +12,11 @@ import pytest
 
 from tests.support.messages import Job, Spy
 from thresher import Drained
-from thresher.worker.supervisor import Display, Pulse, Ready, Supervisor
+from thresher.worker.process import Pulse, Ready
+from thresher.worker.supervisor import Display, Supervisor
 
 
-def worker(folder, lives, worker_id, pipe):
+def worker(folder, lives, worker_id, apart, pipe):
     """Lives the next of its lives: it sends a URL, and then a last pulse unless it crashes."""
     life = len(list(Path(folder).glob("life-*")))
     Path(folder, f"life-{life}").touch()

@@ -1,5 +1,6 @@
 """`manage.py thresher`, and `store="django://..."`."""
 
+import re
 import secrets
 
 import pytest
@@ -100,3 +101,38 @@ def test_a_wrong_url_is_refused_at_once(url):
     with pytest.raises(thresher.ConfigError, match="django://default or") as refusal:
         thresher.App([], url)
     assert "s3cret" not in str(refusal.value)
+
+
+def test_pools_and_recycling(site, shared_url):
+    manage = site(shared_url)
+    manage("migrate", "--run-syncdb")
+    manage("shell", "-c", PLACE)
+    assert "It has: ship, mail." in manage("thresher", "run", "--only", "shop", code=1)
+    assert "1 handled, 0 dead" in manage("thresher", "run", "--drain", "--except", "mail")
+    assert "mail has messages and no live worker" in manage("thresher", "status", "--check", code=1)
+    assert "1 handled, 0 dead" in manage("thresher", "run", "--drain", "--max-calls", "1")
+
+
+def test_twelve_handlers_that_use_the_orm_keep_few_connections(project, site, postgres_url):
+    manage = site(postgres_url, CONN_MAX_AGE=None)
+    project.write(
+        "many.py",
+        """
+        import thresher
+        from django.db import connection
+        from shop.handlers import Placed
+
+        def count(event: Placed):
+            with connection.cursor() as cursor:
+                cursor.execute("SELECT numbackends, pg_sleep(0.05) FROM pg_stat_database "
+                               "WHERE datname = current_database()")
+                print(f"connections {cursor.fetchone()[0]}\\n", end="", flush=True)
+
+        handlers = [thresher.handler(name=f"h{n}")(count) for n in range(12)]
+        app = thresher.App(handlers, store="django://default")
+        """,
+    )
+    manage("thresher", "publish", "many:app", "Placed", input='{"order": 1}\n' * 40)
+    output = manage("thresher", "run", "many:app", "--drain")
+    assert "480 handled" in output
+    assert 20 < max(map(int, re.findall(r"connections (\d+)", output))) <= 32 + 11 + 17

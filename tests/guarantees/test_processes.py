@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from tests.support.messages import Job, Spy, dead, jobs
-from tests.support.processes import THRESHER, eventually
+from tests.support.processes import THRESHER, eventually, is_running
 
 # A job's key says what it does. While the file `hold` exists, a call that has begun does not end.
 MODULE = """
@@ -80,14 +80,6 @@ class Site:
 @pytest.fixture
 def site(project, shared_url, open_app):
     return Site(project, shared_url, open_app(shared_url, Spy().handler))
-
-
-def is_running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as stat:
-            return stat.read().rpartition(") ")[2][0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 def test_durable_what_publish_returned_survives_kill_9(site):

@@ -15,9 +15,13 @@ from thresher.clock import VirtualClock
 STARTS = [1_774_742_400, 1_792_886_400]  # an hour before Oslo's clocks change in 2026
 # Each schedule, the seconds between its ticks, and how far they are from a multiple of that.
 TIMINGS = [
-    (lambda message, name: thresher.Every(7, message, name=name), 7, None),
+    (lambda message, name: thresher.Every(7, message, name=name, expires_in=5), 7, None),
     (lambda message, name: thresher.Every(600, message, name=name), 600, None),
-    (lambda message, name: thresher.Cron("* * * * *", message, name=name), 60, 0),
+    (
+        lambda message, name: thresher.Cron("* * * * *", message, name=name, skip_if_pending=True),
+        60,
+        0,
+    ),
     (
         lambda message, name: thresher.Cron("5 * * * *", message, "Europe/Oslo", name=name),
         3600,
@@ -104,7 +108,8 @@ class TickingWorld:
         numbers, queues = self.workers[worker]
         with self.app.runtime.database.write():
             taken = "DELETE FROM thresher_messages RETURNING queue, kind, body"
-            rows = self.app.runtime.database.writer.execute(taken).fetchall()
+            rows = (writer := self.app.runtime.database.writer).execute(taken).fetchall()
+            writer.execute("UPDATE thresher_ids SET expires_at = 1e12")  # as if they were handled
         for queue, kind, body in rows:
             tick = _DECODER.decode(kind, body)
             n, earlier = tick.schedule, self.ticks[tick.schedule, queue]

@@ -21,8 +21,9 @@ from tests.simulation.flow import ROUNDING, Flow
 from tests.simulation.tries import Tries
 from tests.support.jumping_clock import JumpingClock
 from tests.support.stepper import Stepper
-from thresher.core.policy.state import Kind
+from thresher.core.policy.state import Kind, Role
 from thresher.stores.queue import leases
+from thresher.stores.queue.leases import Phase
 
 DAY = 86_400
 LEASE = 30
@@ -113,7 +114,8 @@ class World:
         self.connection = self.app.runtime.database._open_reader()
         self.connection.execute("CREATE TABLE written (n)")
         self.woken = set()  # workers that have something new to look at
-        self.workers = [self._new_worker() for _ in range(random.randint(1, 3))]
+        roles = [random.choice([Role.ALL, Role.COMMON]) for _ in range(random.randint(1, 3))]
+        self.workers = list(map(self._new_worker, roles + [Role.APART] * (Role.COMMON in roles)))
         self.frozen = set()
         self.running = defaultdict(list)  # by worker, the calls that it has started
         self.messages = {}
@@ -223,7 +225,7 @@ class World:
 
     def crash(self, worker=None):
         worker = worker or self.random.choice(self.workers)
-        self.workers[self.workers.index(worker)] = self._new_worker()
+        self.workers[self.workers.index(worker)] = self._new_worker(worker.context.mode.role)
         if self.random.random() < 0.5:  # it had a supervisor
             leases.retire(self.app.runtime.database, worker.context.id)
 
@@ -236,8 +238,11 @@ class World:
             self.tries.options_changed = True
             app.runtime.opened = old.runtime.opened
         self.app = app
-        if old:
-            self.crash()
+        if old:  # it is killed before it has finished stopping
+            worker = self.random.choice(self.workers)
+            worker.context.phase = Phase.STOPPING
+            worker.heartbeat.renew()
+            self.crash(worker)
 
     def freeze(self):
         self.frozen ^= {self.random.choice(self.workers)}
@@ -327,6 +332,9 @@ class World:
     def check_lease(self, call):
         ours = [self.messages[int(row.id)] for row in call.lease.rows]
         assert len({message.lane[:2] for message in ours}) == 1, "a call mixes scopes"
+        if call.lease.batch.runs_apart and call.lease.kind is not Kind.RECOVER:
+            [owner] = [worker for worker in self.workers if call in worker.dispatcher.calls()]
+            assert owner.context.mode.role is not Role.COMMON, "it may kill a common worker"
         fates = dict(self.connection.execute("SELECT id, fate FROM thresher_leases"))
         others = [
             other
@@ -502,8 +510,8 @@ class World:
 
         return batch(write if self.takes_connection else work)
 
-    def _new_worker(self):
-        worker = Stepper(self.app, self.random.random(), leases_ahead=self.random.random() < 0.7)
+    def _new_worker(self, role):
+        worker = Stepper(self.app, self.random.random(), self.random.random() < 0.7, role)
         worker.context.observers.remove(worker.log)  # nothing here reads the log
         self._beat(worker)
         return worker

@@ -27,6 +27,14 @@ def eventually(condition, timeout=60):
     return value
 
 
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 def free_port():
     """One that stays free until it is used, which a port that the system chose might not."""
     for port in itertools.islice(_PORTS, _PORTS_EACH):
@@ -58,7 +66,7 @@ class Project:
         return self.run(*THRESHER, *arguments, **options)
 
     def start(self, *command, log="log"):
-        """Start a process in a group of its own. Its output is added to the file `log`."""
+        """Start a process in a session of its own. Its output is added to the file `log`."""
         with (self.path / log).open("a") as output:
             process = subprocess.Popen(
                 command,
@@ -72,9 +80,14 @@ class Project:
         return process
 
     def kill(self, process):
-        """`kill -9` the process and its children."""
+        """`kill -9` the process and all that it has started, as the end of a container does."""
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, signal.SIGSTOP)  # or it would see its workers die
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(ProcessLookupError):
+                if pid != process.pid and os.getsid(pid) == process.pid:
+                    os.kill(pid, signal.SIGKILL)
+        process.kill()
         process.wait()
         self._processes.remove(process)
 

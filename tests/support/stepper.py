@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from random import Random
 from threading import Event
 
-from thresher.core.policy.state import Mode
+from thresher.core.policy.state import Mode, Role
 from thresher.worker.dispatcher import Dispatcher
 from thresher.worker.heartbeat import Heartbeat
 from thresher.worker.log import LogObserver
@@ -18,14 +18,14 @@ PER_STATEMENT, PER_ROW = 50e-6, 10e-6
 class Stepper:
     """Its calls take no time, so it would lease ahead without bound. It does so only if asked."""
 
-    def __init__(self, app, seed=0, leases_ahead=False):
+    def __init__(self, app, seed=0, leases_ahead=False, role=Role.ALL):
         self.log = LogObserver(shows_errors=app.runtime.hook is None)
-        self.context = app.runtime.worker_context(Mode(), [self.log])
+        self.context = app.runtime.worker_context(Mode(role=role), [self.log])
         self.context.random = Random(seed)
         self.clock = app.runtime.clock
         self.woken = Event()
         self.dispatcher = Dispatcher(self.context, self.woken.set, leases_ahead=leases_ahead)
-        self.heartbeat = Heartbeat(self.context, lambda: self.dispatcher.lease_ids(), lambda: None)
+        self.heartbeat = Heartbeat(self.context, self.dispatcher, lambda: None)
 
     def take(self):
         """A call that has been leased already."""
@@ -110,7 +110,7 @@ class TimedStepper(Stepper):
                     call.run()
                     call.started_at, call.seconds = started_at, self.clock.now() - started_at
                     calls.finish(call)
-                while len(slots) < calls.handler.concurrency and (call := calls.take()):
+                while len(slots) < calls.slots and (call := calls.take()):
                     slots.append((self.clock.now() + self._latency, self.clock.now(), call))
             if self.clock.now() > end:
                 return

@@ -60,6 +60,21 @@ def duration(value: str) -> float:
     raise click.BadParameter(f"{value!r} is not a duration such as 90s, 15m, 2h or 7d.")
 
 
+def size(value: str) -> int:
+    """Bytes, from `512M`, `1.5GB` or `2Gi`. Each unit is 1,024 of the last."""
+    if match := re.fullmatch(r"([1-9]\d{0,8}(?:\.\d+)?|0\.\d+) ?([KMGT])I?B?", value.upper()):
+        return int(float(match[1]) * 1024 ** " KMGT".index(match[2]))
+    raise click.BadParameter(f"{value!r} is not a size with a unit, such as 512M or 2G.")
+
+
+def address(value: str) -> tuple[str, int]:
+    """A host and a port, from `8080`, `0.0.0.0:8080` or `[::]:8080`. By default it is loopback."""
+    host, _, port = value.rpartition(":")
+    if re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) <= 65_535:
+        return host.strip("[]") or "127.0.0.1", int(port)
+    raise click.BadParameter(f"{value!r} is neither a port such as 8080, nor like 0.0.0.0:8080.")
+
+
 def moment(value: str) -> datetime:
     """An ISO 8601 time, in UTC unless it says otherwise, or a duration before now."""
     try:

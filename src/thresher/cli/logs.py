@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from thresher.worker.records import safe_traceback
+from thresher.worker.relay import is_unwritten
 
 
 class _Formatter(logging.Formatter):
@@ -14,6 +15,7 @@ class _Formatter(logging.Formatter):
 def log_to(handler: logging.Handler, level: str) -> None:
     """Send logs to the handler, unless the app has set up logging itself."""
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%F %T"))
+    handler.addFilter(is_unwritten)
     logging.basicConfig(handlers=[handler], level=level.upper())
     own = logging.getLogger("thresher")
     if own.level == logging.NOTSET:

@@ -20,14 +20,20 @@ from thresher.core.display import TO_DECIDE_AT_ONCE, counted, due, span, stamp
 from thresher.core.errors import StoreError, printable
 from thresher.core.times import to_datetime
 from thresher.stores.admin import waits
-from thresher.stores.admin.pausing import is_unattended
 from thresher.stores.admin.status import QueueStatus, ScopeStatus, without_error_text
+from thresher.stores.queue.leases import Phase
 from thresher.stores.sources.intake import SourceStatus
 
 WATCH_INTERVAL = 1.0
 SCOPES_SHOWN = 5
 
 _COUNTS = ("Waiting", "Running", "Retrying", "Scheduled", "Dead")
+_PHASES = {
+    Phase.WORKING: "",
+    Phase.APART: ". It runs only batches that have been under crashes.",
+    Phase.REPLACED: ". It is being replaced.",
+    Phase.STOPPING: ". It is stopping.",
+}
 _STYLES = {
     "ok": "green",
     **dict.fromkeys(["degraded", "paused", "full", "stopped"], "yellow"),
@@ -84,10 +90,18 @@ def _faults(name: str, queue: QueueStatus, max_age: float | None) -> Iterator[st
         return
     if down := [scope for scope in queue.scopes if scope.state == "down"]:
         yield f"{down[0].name} is down{_since(down[0])}: {down[0].last_error}"
-    if is_unattended(queue):
-        yield f"{name} has messages and no live worker."
+    if queue.unattended:
+        yield _no_worker(name, queue)
     if max_age is not None and (queue.oldest_age or 0) > max_age:
         yield f"{name} has a message that has waited {span(queue.oldest_age or 0)}."
+
+
+def _no_worker(name: str, queue: QueueStatus) -> str:
+    if queue.workers:
+        return f"{name} has no worker that takes new messages."
+    if queue.oldest_age is None:
+        return f"{name} has no live worker, though other queues have."
+    return f"{name} has messages and no live worker."
 
 
 def _since(scope: ScopeStatus) -> str:
@@ -140,7 +154,7 @@ def _view(app: App, queues: Mapping[str, QueueStatus]) -> Group:
         cell(
             f"Worker {worker.pid} on {worker.host}: up "
             f"{span((now - worker.started_at).total_seconds())}, last seen "
-            f"{span((now - worker.seen_at).total_seconds())} ago"
+            f"{span((now - worker.seen_at).total_seconds())} ago{_PHASES[worker.phase]}"
         )
         for worker in workers.values()
     ]
@@ -165,7 +179,7 @@ def _counts(queues: Mapping[str, QueueStatus]) -> Table:
             *map(cell, (queue.waiting, queue.running, queue.retrying, queue.scheduled)),
             cell(queue.dead, "red"),
             cell(None if queue.oldest_age is None else span(queue.oldest_age)),
-            cell(len(queue.workers)),
+            cell(sum(worker.phase is Phase.WORKING for worker in queue.workers)),
         )
     return counts
 
@@ -186,8 +200,8 @@ def _notes(name: str, queue: QueueStatus, now: datetime) -> Iterator[Text]:
         yield cell(f"{name} has {counted(more, 'more scope')} in trouble. See --json.")
     for wait in queue.waits:
         yield cell(f"{name}: {waits.describe(wait, now)}")
-    if is_unattended(queue):
-        yield cell(f"{name} has messages and no live worker. Use `thresher run`.", "yellow")
+    if queue.unattended:
+        yield cell(f"{_no_worker(name, queue)} Use `thresher run`.", "yellow")
     if queue.dead_at:
         first = "It" if queue.suspects == 1 else "The first"
         yield cell(

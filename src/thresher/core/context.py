@@ -34,6 +34,13 @@ class BatchContext(Generic[Message, State]):
     priority: int
     state: State
     _members: Callable[[], tuple[Envelope[Message], ...]] = field(repr=False, compare=False)
+    _stopping: Callable[[], bool] = field(default=bool, repr=False, compare=False)
+
+    @property
+    def stopping(self) -> bool:
+        """Whether a long call should end now: its worker has been told to stop, its `timeout` has
+        passed or its lease is lost. To return would say that its items are handled, so raise."""
+        return self._stopping()
 
     @property
     def members(self) -> tuple[Envelope[Message], ...]:

@@ -5,6 +5,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_origin, overload
 
@@ -21,6 +22,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 KeyFunction = Callable[[Any], object]
+Lifespan = Callable[[Any], AbstractAsyncContextManager[Any]]  # it is given the `App`
 Batcher = Callable[[list[Envelope[Any]]], Iterable[Item[Any]]]
 
 MAX_MEMBERS = 50_000
@@ -39,6 +41,7 @@ class HandlerOptions(TypedDict, total=False):
     limits: Iterable[Limit]
     weigh: Callable[[Any], float] | None
     name: str | None
+    lifespan: Lifespan | None
 
 
 class BatchOptions(HandlerOptions, total=False):
@@ -67,7 +70,7 @@ class Handler(Generic[P, R]):
             raise ConfigError("A partial has no name of its own for its queue. Give it name=.")
         self.takes_list = many
         self.name = check_name(options.get("name") or signature.name, "handler")
-        self.size = _count(options.get("size", 100 if many else 1), "size", MAX_MEMBERS)
+        self.size = check_count(options.get("size", 100 if many else 1), "size", MAX_MEMBERS)
         quiet = options.get("debounce")
         self.debounce = None if quiet is None else seconds(quiet, "debounce", positive=True)
         usual_wait = DEBOUNCES_PER_WAIT * self.debounce if self.debounce else 0.25 if many else 0
@@ -82,10 +85,11 @@ class Handler(Generic[P, R]):
         self.batcher = options.get("batcher")
         self.probe = options.get("probe") or Probe.bisect()
         self.rules = check_rules(options.get("rules") or ())
-        self.concurrency = _count(options.get("concurrency", 1 if many else 10), "concurrency")
+        self.concurrency = check_count(options.get("concurrency", 1 if many else 10), "concurrency")
         self.timeout = seconds(options.get("timeout", 600), "timeout", positive=True)
         self.give_up_after = seconds(options.get("give_up_after", timedelta(3)), "give_up_after")
         self.max_attempts = check_max_attempts(options.get("max_attempts"))
+        self.lifespan = options.get("lifespan")
         self.key_by = self.coalesce_by or self.order_by
         # A generic class is routed by itself, and decoded by its arguments.
         self.annotations = self._read_classes(signature, options.get("message_type"))
@@ -111,8 +115,9 @@ class Handler(Generic[P, R]):
         return f"<thresher handler {self.name}>"
 
     def with_function(self, function: Callable[..., Any]) -> "Handler[..., Any]":
-        """A stand-in with the same options, for a test."""
+        """A stand-in for a test, with the same options. It loads nothing in a lifespan."""
         stand_in = copy.copy(self)
+        stand_in.lifespan = None
         stand_in._set_function(function, Signature(function, {}))
         return stand_in
 
@@ -143,6 +148,8 @@ class Handler(Generic[P, R]):
         self.is_async, self.wraps_async = signature.is_async, signature.wraps_async
         self.needs = signature.needs()
         self.connection = self._read_connection()
+        # A handler's own transaction is driven from a thread, on an async connection too.
+        self.takes_thread = not self.is_async or bool(self.connection)
 
     def _read_classes(self, signature: Signature, message_type: Any) -> dict[type, Any]:
         if (self.batcher is None) != (message_type is None):
@@ -186,6 +193,8 @@ class Handler(Generic[P, R]):
             raise ConfigError(f"{self.name}: max_weight must be a number above 0.")
         if not isinstance(self.probe, Probe):
             raise ConfigError(f"{self.name}: probe takes a Probe, as in probe=Probe.bisect().")
+        if self.lifespan is not None and not callable(self.lifespan):
+            raise ConfigError(f"{self.name}: lifespan takes a function of the app, as App's does.")
         for option in ("coalesce_by", "version_by", "order_by", "group_by", "weigh", "batcher"):
             function = getattr(self, option)
             if function is not None and not callable(function):
@@ -250,10 +259,10 @@ def _decorate(function: Any, options: Any, known: frozenset[str], many: bool) ->
 
 
 def check_max_attempts(value: int | None) -> int | None:
-    return None if value is None else _count(value, "max_attempts")
+    return None if value is None else check_count(value, "max_attempts")
 
 
-def _count(value: int, name: str, most: int = 10_000) -> int:
+def check_count(value: int, name: str, most: int = 10_000) -> int:
     if not isinstance(value, int) or not 1 <= value <= most:
         raise ConfigError(f"{name} must be a whole number from 1 to {most:,}; got {value!r}.")
     return value

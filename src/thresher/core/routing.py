@@ -29,8 +29,10 @@ class Router:
 
     def __init__(self, handlers: Iterable[AnyHandler], now: Callable[[], float]) -> None:
         self.now = now
+        self.queues: list[str] = []
         self._routes: dict[type, tuple[Codec, list[tuple[AnyHandler, str]]]] = {}
         for handler in handlers:
+            self.queues.append(handler.name)
             for cls, codec in handler.codecs.items():
                 first, targets = self._routes.setdefault(cls, (codec, []))
                 if first is not codec:

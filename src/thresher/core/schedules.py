@@ -52,7 +52,13 @@ class Schedule(ABC):
     zone: tzinfo = UTC
 
     def __init__(
-        self, message: object, name: str | None, tenant: str | None, priority: int
+        self,
+        message: object,
+        name: str | None,
+        tenant: str | None,
+        priority: int,
+        skip_if_pending: bool,
+        expires_in: Duration | None,
     ) -> None:
         if name is not None:
             check_name(name, "schedule")
@@ -62,6 +68,12 @@ class Schedule(ABC):
             raise ConfigError(f"A schedule's {error}") from None
         self.message, self.name, self.tenant = message, name, tenant
         self.priority = check_priority(priority)
+        self.skip_if_pending = bool(skip_if_pending)
+        self.expires_in = (
+            None
+            if expires_in is None
+            else seconds(expires_in, "A schedule's expires_in", positive=True)
+        )
 
     @abstractmethod
     def tick_after(self, moment: float) -> float:
@@ -83,8 +95,10 @@ class Every(Schedule):
         name: str | None = None,
         tenant: str | None = None,
         priority: int = 0,
+        skip_if_pending: bool = False,
+        expires_in: Duration | None = None,
     ) -> None:
-        super().__init__(message, name, tenant, priority)
+        super().__init__(message, name, tenant, priority, skip_if_pending, expires_in)
         self.interval = seconds(interval, "Every's interval", positive=True)
         if self.interval < SHORTEST_INTERVAL:
             raise ConfigError(
@@ -111,8 +125,10 @@ class Cron(Schedule):
         name: str | None = None,
         tenant: str | None = None,
         priority: int = 0,
+        skip_if_pending: bool = False,
+        expires_in: Duration | None = None,
     ) -> None:
-        super().__init__(message, name, tenant, priority)
+        super().__init__(message, name, tenant, priority, skip_if_pending, expires_in)
         self.zone = _zone(tz)
         self.expression = _five_fields(expression)
         self._for_cronsim = _without_wrapping(self.expression)
@@ -160,8 +176,16 @@ class Timer:
     queues: list[str]  # where its messages may go: for a function, any of the app's
 
     def drafts(self, router: Router, messages: Iterable[object]) -> list[Draft]:
-        options = PublishOptions(self.schedule.tenant, priority=self.schedule.priority)
-        return [draft for chunk in router.chunks(messages, options) for draft in chunk]
+        schedule, drafts = self.schedule, []
+        options = PublishOptions(
+            schedule.tenant, priority=schedule.priority, expires_in=schedule.expires_in
+        )
+        for number, message in enumerate(messages):
+            for draft in router.draft(message, options)[1]:
+                if schedule.skip_if_pending:  # each tick is then a repeat of the last
+                    draft.dedupe_key = f"{self.key} {number}"
+                drafts.append(draft)
+        return drafts
 
 
 def timers_for(schedules: Iterable[Schedule], router: Router) -> list[Timer]:
@@ -196,10 +220,12 @@ def _timer(identity: tuple[str, str, str | None], group: list[Schedule], router:
     key = hashlib.blake2b(json.dumps(identity).encode(), digest_size=16).hexdigest()
     description = printable(f"{label} {timing}" + (f" for tenant {tenant}" if tenant else ""))
     messages: list[Any] = [schedule.message for schedule in group]
-    if len({schedule.priority for schedule in group}) > 1:
-        raise ConfigError(
-            f"Schedules of two priorities are known as {description}. Give each its own name=."
-        )
+    for option in ("priority", "skip_if_pending", "expires_in"):
+        if len({getattr(schedule, option) for schedule in group}) > 1:
+            raise ConfigError(
+                f"Schedules that differ in {option} are known as {description}. Give each its "
+                "own name=."
+            )
     if any(callable(message) and type(message) not in router.classes for message in messages):
         if len(group) > 1:
             raise ConfigError(

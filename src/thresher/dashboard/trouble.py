@@ -4,7 +4,6 @@ from collections import Counter
 from datetime import datetime
 from typing import NamedTuple
 
-from thresher.stores.admin import pausing
 from thresher.stores.admin.status import QueueStatus, ScopeStatus
 
 STATES = ("down", "paused", "degraded")
@@ -70,7 +69,7 @@ def urgency(queue: QueueStatus) -> tuple[int, int]:
     """A key that sorts the queues that most need an operator first."""
     if queue.state == "stranded":
         rank = 1 if queue.pending else 5
-    elif pausing.is_unattended(queue) and not queue.down:
+    elif queue.unattended and not queue.down:
         rank = 2
     else:
         rank = {"down": 0, "degraded": 3, "ok": 6}.get(labels(queue)[0], 4)

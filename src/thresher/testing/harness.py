@@ -21,7 +21,7 @@ from thresher.core.rules import Poison, RetryLater
 from thresher.core.signatures import Need
 from thresher.core.times import Duration, seconds, to_datetime
 from thresher.integrations.stand_in import StandIn
-from thresher.runtime import Opened
+from thresher.runtime import Names, Opened
 from thresher.stores.admin import pausing
 from thresher.stores.queue.committer import Committer
 from thresher.stores.store import Store
@@ -85,7 +85,10 @@ class Harness:
         store = Store(self._database)
         self.opened = Opened("memory://", store, Committer(store), in_django)
         self.requester = VirtualRequester(
-            app, store, lambda host, end, done: self._play(host, Mode(), end, False, done)
+            app,
+            store,
+            self.select,
+            lambda host, end, done: self._play(host, Mode(), end, False, done),
         )
 
     def publish(self, *messages: object, **options: Any) -> list[str]:
@@ -93,19 +96,21 @@ class Harness:
         self._check_open()
         return [self.app.publish(message, **options) for message in messages]
 
-    def drain(self, give_up: bool = False) -> Drained:
+    def drain(self, give_up: bool = False, *, only: Names = None, exclude: Names = None) -> Drained:
         """As `app.drain` with `retry_for=0`. The clock moves only by the backoff of attempts."""
         __tracebackhide__ = True
-        with host_sync(self.app) as host:
-            result = self._play(host, Mode(True, give_up, skip_retry_for=True))
+        with host_sync(self.app, handlers := self.select(only, exclude)) as host:
+            result = self._play(host.only(handlers), Mode(True, give_up, skip_retry_for=True))
         return _counts_or_raise(result)
 
-    async def drain_async(self, give_up: bool = False) -> Drained:
+    async def drain_async(
+        self, give_up: bool = False, *, only: Names = None, exclude: Names = None
+    ) -> Drained:
         """As `drain`. Async handlers run on the caller's loop."""
         __tracebackhide__ = True
-        async with host_async(self.app) as host:
+        async with host_async(self.app, handlers := self.select(only, exclude)) as host:
             result = await asyncio.to_thread(
-                self._play, host, Mode(True, give_up, skip_retry_for=True)
+                self._play, host.only(handlers), Mode(True, give_up, skip_retry_for=True)
             )
         return _counts_or_raise(result)
 
@@ -116,7 +121,7 @@ class Harness:
         """
         __tracebackhide__ = True
         end = self._clock.now() + seconds(duration, "duration")
-        with host_sync(self.app) as host:
+        with host_sync(self.app, self.select()) as host:
             result = self._play(host, Mode(), end, exact)
         return _counts_or_raise(result)
 
@@ -124,7 +129,7 @@ class Harness:
         """As `advance`. Async handlers run on the caller's loop."""
         __tracebackhide__ = True
         end = self._clock.now() + seconds(duration, "duration")
-        async with host_async(self.app) as host:
+        async with host_async(self.app, self.select()) as host:
             result = await asyncio.to_thread(self._play, host, Mode(), end, exact)
         return _counts_or_raise(result)
 
@@ -178,6 +183,10 @@ class Harness:
         self._check_open()
         return self._database.writer
 
+    def select(self, only: Names = None, exclude: Names = None) -> list[AnyHandler]:
+        """These of the app's handlers, or their stubs. It is for the sandbox."""
+        return [self._handlers[one.name] for one in self.app.runtime.select(only, exclude)]
+
     def close(self) -> None:
         self._closed = True
         self._database.close()
@@ -211,11 +220,13 @@ class Harness:
         self._check_open()
         totals, clock = Totals(), self._clock
         context = self.app.runtime.worker_context(
-            mode._replace(started_at=clock.now()), [totals, self._log]
+            mode._replace(started_at=clock.now()),
+            [totals, self._log],
+            [self._handlers[name] for name in host.states],
         )
         context.store = self.opened.store
-        context.handlers, context.random = list(self._handlers.values()), self._random
-        context.loop, context.state = host
+        context.random = self._random
+        context.loop, context.states = host
         context.hook = context.hook and (lambda letter: self._watch_hook(letter, host))
         for queue in context.queues:
             pausing.skip_waits(self._database, queue, mode)

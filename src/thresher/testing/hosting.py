@@ -1,20 +1,25 @@
 """Where a test's coroutines run: an event loop, inside the app's lifespan."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from thresher.app import App
 from thresher.core.errors import ConfigError
+from thresher.core.handlers import AnyHandler
 from thresher.testing import django
 from thresher.worker.session import run_loop
 
 
 class Host(NamedTuple):
     loop: asyncio.AbstractEventLoop
-    state: Any  # what the lifespan yielded
+    states: Mapping[str, Any]  # for each handler that runs here, what its lifespan yielded
+
+    def only(self, handlers: Sequence[AnyHandler]) -> "Host":
+        names = [handler.name for handler in handlers if handler.name in self.states]
+        return Host(self.loop, {name: self.states[name] for name in names})
 
 
 # Not a sandbox's own, because a fixture may keep `app.running()` open for many tests.
@@ -22,9 +27,9 @@ _running: list[tuple[App, Host]] = []
 
 
 @asynccontextmanager
-async def running(app: App) -> AsyncIterator[App]:
+async def running(app: App, handlers: Sequence[AnyHandler]) -> AsyncIterator[App]:
     """Stands in for `app.running()`. It starts no worker, which would race with the test."""
-    async with _lifespan(app) as host:
+    async with _lifespans(app, handlers) as host:
         _running.append((app, host))
         try:
             yield app
@@ -33,23 +38,23 @@ async def running(app: App) -> AsyncIterator[App]:
 
 
 @asynccontextmanager
-async def host_async(app: App) -> AsyncIterator[Host]:
+async def host_async(app: App, handlers: Sequence[AnyHandler]) -> AsyncIterator[Host]:
     """That of `app.running()` if it is open, else the caller's loop."""
     open_host = _open_host(app)
     with django.sharing(await django.open_transactions_async()):
-        async with nullcontext(open_host) if open_host else _lifespan(app) as host:
+        async with nullcontext(open_host) if open_host else _lifespans(app, handlers) as host:
             yield host
 
 
 @contextmanager
-def host_sync(app: App) -> Iterator[Host]:
+def host_sync(app: App, handlers: Sequence[AnyHandler]) -> Iterator[Host]:
     """That of `app.running()` if it is open, else a loop on a thread of its own."""
-    with django.sharing(django.open_transactions()), _host_sync(app) as host:
+    with django.sharing(django.open_transactions()), _host_sync(app, handlers) as host:
         yield host
 
 
 @contextmanager
-def _host_sync(app: App) -> Iterator[Host]:
+def _host_sync(app: App, handlers: Sequence[AnyHandler]) -> Iterator[Host]:
     if open_host := _open_host(app):
         refuse_blocking(open_host)
         yield open_host
@@ -58,7 +63,7 @@ def _host_sync(app: App) -> Iterator[Host]:
     done: Future[None] = Future()
 
     async def serve() -> None:
-        async with _lifespan(app) as host:
+        async with _lifespans(app, handlers) as host:
             ready.set_result(host)
             await asyncio.wrap_future(done)
 
@@ -86,6 +91,6 @@ def _open_host(app: App) -> Host | None:
 
 
 @asynccontextmanager
-async def _lifespan(app: App) -> AsyncIterator[Host]:
-    async with app.runtime.lifespan() as state:
-        yield Host(asyncio.get_running_loop(), state)
+async def _lifespans(app: App, handlers: Sequence[AnyHandler]) -> AsyncIterator[Host]:
+    async with app.runtime.lifespans(handlers) as states:
+        yield Host(asyncio.get_running_loop(), states)

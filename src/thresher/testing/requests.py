@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from thresher.app import App
 from thresher.core.errors import ConfigError
+from thresher.core.handlers import AnyHandler
 from thresher.core.replies import Reply
 from thresher.core.requests import Request
 from thresher.stores.queue import replies
@@ -46,8 +47,10 @@ class _Level:
 class VirtualRequester:
     """Stands in for `Requester`."""
 
-    def __init__(self, app: App, store: Store, play: Play) -> None:
-        self._app, self._store, self._play = app, store, play
+    def __init__(
+        self, app: App, store: Store, handlers: Callable[[], Sequence[AnyHandler]], play: Play
+    ) -> None:
+        self._app, self._store, self._handlers, self._play = app, store, handlers, play
         self._clock = store.database.clock
         self._waiting: set[_Waiter] = set()
         self._top = _Level()
@@ -57,7 +60,7 @@ class VirtualRequester:
         __tracebackhide__ = True
         if outer := self._level.get(self._top).host:
             refuse_blocking(outer)
-        hosting = nullcontext(outer) if outer else host_sync(self._app)
+        hosting = nullcontext(outer) if outer else host_sync(self._app, self._handlers())
         with hosting as host, self._published(request) as waiter:
             ended = self._work_for(waiter, host)
         return _result(waiter, ended)
@@ -70,7 +73,11 @@ class VirtualRequester:
             await asyncio.sleep(0)  # so that requests that are gathered share a batch
             async with turn:
                 if waiter.reply is None:
-                    hosting = nullcontext(level.host) if level.host else host_async(self._app)
+                    hosting = (
+                        nullcontext(level.host)
+                        if level.host
+                        else host_async(self._app, self._handlers())
+                    )
                     async with hosting as host:
                         ended = await asyncio.to_thread(self._work_for, waiter, host)
         return _result(waiter, ended)

@@ -49,9 +49,11 @@ class Sandbox:
         self._threads_before = set(threading.enumerate())
         methods: dict[str, Any] = {
             "close": lambda app: None,  # or the test would lose what it is about to check
-            "running": hosting.running,
-            "drain": lambda app, give_up=False: self.harness(app).drain(give_up),
-            "drain_async": lambda app, give_up=False: self.harness(app).drain_async(give_up),
+            "running": lambda app, **names: hosting.running(app, self.harness(app).select(**names)),
+            "drain": lambda app, *given, **named: self.harness(app).drain(*given, **named),
+            "drain_async": lambda app, *given, **named: self.harness(app).drain_async(
+                *given, **named
+            ),
         }
         parts: dict[str, Any] = {
             "open": lambda runtime: self.harness(runtime.app).opened,

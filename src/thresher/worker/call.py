@@ -22,6 +22,7 @@ from thresher.core.policy.state import RETRIED, Kind, Lease, Policy, Verdict
 from thresher.core.rules import Death, Poison, RetryLater
 from thresher.core.settlement import Settlement
 from thresher.core.signatures import Need
+from thresher.stores.queue.leases import Phase
 from thresher.stores.queue.settle import LeaseLost, commit_with_handler
 from thresher.worker import invoke
 from thresher.worker.context import WorkerContext
@@ -42,6 +43,7 @@ class Call:
     items: Sequence[Any] | None = None  # what the handler was given
     running_since: float | None = None  # set while user code runs
     started_at = seconds = 0.0
+    is_lost = False  # the heartbeat has found that the worker no longer has its lease
     _values: Sequence[Any] = ()
     _members: Sequence[Members] = ()
     _outcome: Outcome | None = None
@@ -225,9 +227,14 @@ class Call:
             tenant=contents.tenant,
             group=handler.group_by(contents.messages[-1]) if handler.group_by else None,
             priority=lease.batch.priority,
-            state=self._context.state,
+            state=self._context.states.get(handler.name),
             _members=lambda: contents.envelopes,
+            _stopping=self._should_stop,
         )
+
+    def _should_stop(self) -> bool:
+        # Not while it is only being replaced, or a long call might never get to its end.
+        return self._context.phase is Phase.STOPPING or self.is_lost or self.overdue_by() > 0
 
     def _call_in_transaction(self, need: Need) -> None:
         """The handler's writes commit together with the end of its messages."""
@@ -261,7 +268,8 @@ class Call:
             raise pause from None
 
     def _returned(self) -> None:
-        if self._stop_clock():
+        """However late it is, its work is done, unless it has swallowed a cancellation."""
+        if self._stop_clock() and self._cancelled:
             raise self._judge().timeout_error()
         if self._outcome is None and (verdict := verdicts.passed(self.lease)):
             self.settlement = Settlement(self.lease, verdict)

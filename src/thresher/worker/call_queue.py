@@ -31,10 +31,14 @@ class CallQueue:
         self.handler = handler
         self.leased: set[Call] = set()  # all that are not settled
         self.waiting: deque[Call] = deque()
-        self.ahead = 0  # how many calls to hold beyond `concurrency`
+        self.slots = handler.concurrency  # or fewer, while the process is short of threads
+        self.threads = 0  # that are running its calls
+        self.ahead = 0  # how many calls to hold beyond its slots
         self.is_behind = False  # the last exchange left calls that were due
         self.wake_runner: Callable[[], None] = lambda: None
-        self.closed = False  # the worker is stopping
+        self.closed = (
+            False  # the worker is stopping, so it leases none, and starts none that is ahead
+        )
         self._ended: deque[Call] = deque()
         self._giving_back = False
         self._wake_dispatcher = wake_dispatcher
@@ -46,6 +50,11 @@ class CallQueue:
         self.leased.update(calls)
         self.waiting.extend(calls)
         if self.waiting:
+            self.wake_runner()
+
+    def resize(self, slots: int) -> None:
+        has_grown, self.slots = slots > self.slots, slots
+        if has_grown and self.waiting:
             self.wake_runner()
 
     def take(self) -> Call | None:
@@ -107,7 +116,7 @@ class CallQueue:
         count, first, last = len(ended), ended[0], ended[-1]
         since, self._counted_until = self._counted_until, last.started_at + last.seconds
         # Calls are limited either by the slots that they take, or by the processor.
-        in_slots = sum([call.seconds for call in ended]) / self.handler.concurrency
+        in_slots = sum([call.seconds for call in ended]) / self.slots
         rate = count / max(in_slots, self._counted_until - max(since, first.started_at), 1e-6)
         cover = min(3 * self._exchange_seconds, 0.7 * START_WITHIN) if self.is_behind else 0
         # One call is worth holding if a slot would otherwise be idle for a twentieth of its time.

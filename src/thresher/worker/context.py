@@ -2,8 +2,9 @@
 
 import asyncio
 import contextvars
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from random import Random
@@ -19,6 +20,7 @@ from thresher.core.routing import Router
 from thresher.core.rules import Rule
 from thresher.core.schedules import Timer
 from thresher.stores.queue.batches import new_id
+from thresher.stores.queue.leases import Phase
 from thresher.stores.store import Store
 from thresher.worker.observer import Observer
 
@@ -37,6 +39,8 @@ class WorkerContext:
     max_attempts: int | None = None  # for handlers that have none
     middleware: Sequence[Middleware] = ()
     hook: Hook | None = None
+    threads: int = 32
+    awaited: Callable[[], set[str]] = set  # the queues that requests of this process wait for
     intakes: Sequence[Intake] = ()
     timers: Sequence[Timer] = ()
     observers: Sequence[Observer] = ()
@@ -44,7 +48,9 @@ class WorkerContext:
     id: str = field(default_factory=new_id)
     durations: dict[str, Durations] = field(default_factory=lambda: defaultdict(Durations))
     random: Random = field(default_factory=Random)
-    state: Any = None  # what `lifespan` yielded
+    states: Mapping[str, Any] = field(default_factory=dict)  # by handler, what its lifespan yielded
+    phase: Phase = Phase.WORKING
+    calls_left: float = math.inf  # that it may lease before it is replaced
     loop: asyncio.AbstractEventLoop | None = None  # where coroutines run
     # Each call runs in a fresh copy of these.
     variables: contextvars.Context = field(default_factory=contextvars.copy_context)

@@ -11,7 +11,7 @@ Unless it is given a way to `start` them, it has no threads, so a test can step 
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 
 from thresher.core.handlers import AnyHandler
@@ -23,6 +23,7 @@ from thresher.worker.context import WorkerContext
 from thresher.worker.crash_limits import CrashLimits
 from thresher.worker.lane import Lane
 from thresher.worker.observer import Report
+from thresher.worker.thread_shares import ThreadShares
 
 # Lanes that are served at once, each on a thread with a connection. One that has taken longer than
 # SLOW probably waits for its queue's lock, and leaves its place to another.
@@ -51,6 +52,7 @@ class Dispatcher:
             name: Lane(context, calls, self._crash_limits, self._tell_lanes)
             for name, calls in self.queues.items()
         }
+        self.threads = ThreadShares(context.threads, self.queues.values())
         self._away: dict[Lane, float] = {}  # those on threads of their own, and since when
         self._back: deque[tuple[Lane, list[Report] | BaseException]] = deque()
         self._due_since: dict[Lane, float] = {}  # those that wait for a thread
@@ -59,6 +61,10 @@ class Dispatcher:
     @property
     def is_idle(self) -> bool:
         return not (self._away or any(calls.leased for calls in self.queues.values()))
+
+    @property
+    def has_started_all(self) -> bool:
+        return not (self._away or any(calls.waiting for calls in self.queues.values()))
 
     @property
     def is_contended(self) -> bool:
@@ -99,10 +105,17 @@ class Dispatcher:
         names = [lane.name for lane in due if leasing and lane.wants_scan()]
         states = scan.queue_states(self._database, names) if names else {}
         self._crash_limits.is_exact = not (on_threads or self._away)
+        quiet = {
+            name
+            for name, state in states.items()
+            if not (state.priorities or state.has_due_rows or self.queues[name].leased)
+        }
+        if self.threads.are_short:
+            serving = [lane.calls for lane in due if lane.name not in quiet]
+            self.threads.share_out(serving, {lane.calls for lane in self._away})
         for lane in due:
             state = states.get(lane.name)
-            is_quiet = state and not (state.priorities or state.has_due_rows or lane.calls.leased)
-            if self._start and on_threads and not is_quiet:
+            if self._start and on_threads and lane.name not in quiet:
                 if self._has_place():
                     self._away[lane], since = self._clock.monotonic(), self._due_since.pop(lane)
                     self._start(partial(self._serve_away, lane, leasing, state, since))
@@ -118,10 +131,10 @@ class Dispatcher:
             self.next_at = min(self.next_at, self._clock.monotonic() + SLOW)
         return reports
 
-    def close(self) -> None:
-        """Start no call that was leased ahead. It may be called from any thread."""
-        for calls in self.queues.values():
-            calls.closed = True
+    def close(self, but: Container[str] = ()) -> None:
+        """Lease no call, and start none that was leased ahead. It may be called from any thread."""
+        for name, calls in self.queues.items():
+            calls.closed = name not in but
 
     def abandon(self) -> None:
         """Forget the calls that have ended. Their leases will be lost."""

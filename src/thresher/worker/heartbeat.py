@@ -1,14 +1,15 @@
 """Renews a worker's leases, and frees those of workers that have stopped renewing."""
 
 import threading
-from collections.abc import Callable, Container
-from contextlib import suppress
+from collections.abc import Callable
 
 from thresher.core.errors import StoreError
+from thresher.core.policy.state import Role
 from thresher.core.policy.throttling import MAX_WAIT
 from thresher.stores.admin import pausing
-from thresher.stores.queue import leases
+from thresher.stores.queue import batches, leases
 from thresher.worker.context import WorkerContext
+from thresher.worker.dispatcher import Dispatcher
 
 SLOWEST_BEAT = 2.0
 
@@ -17,11 +18,13 @@ class Heartbeat:
     """It runs on a thread of its own, so a handler that blocks the event loop keeps its lease."""
 
     def __init__(
-        self, context: WorkerContext, held: Callable[[], Container[str]], wake: Callable[[], None]
+        self, context: WorkerContext, dispatcher: Dispatcher, wake: Callable[[], None]
     ) -> None:
         self.interval = min(context.lease / 4, SLOWEST_BEAT)
+        self.is_answered = False  # the store has taken the last beat
+        self.due_apart: list[str] = []  # the queues that need a process of `Role.APART` now
         self._context = context
-        self._held = held  # the ids of the leases that the worker knows it has
+        self._dispatcher = dispatcher
         self._wake = wake
         self._database = context.store.database
         self._renewed_at: float | None = None
@@ -35,7 +38,7 @@ class Heartbeat:
         starting cannot tell, and assumes a gap."""
         context, database = self._context, self._database
         went_back = self._end_waits_from_the_future()  # first: its last beat may be the only sign
-        stored_at = leases.renew(database, context.id, context.queues, context.lease)
+        stored_at = self.renew()
         now, last = database.clock.monotonic(), self._renewed_at
         jump = 0 if last is None else stored_at - now - self._offset
         self._renewed_at, self._offset = now, stored_at - now
@@ -46,9 +49,35 @@ class Heartbeat:
         reaped = now >= self._patient_until and leases.reap(database)
         if self.release_unknown() or reaped or went_back:
             self._wake()
+        self._tell_lost_calls()
+        if context.mode.role is not Role.ALL:
+            self.due_apart = batches.queues_due_apart(database, context.queues)
+        self.is_answered = True
+
+    def renew(self) -> float:
+        context = self._context
+        return leases.renew(
+            self._database, context.id, context.queues, context.phase, context.lease
+        )
 
     def release_unknown(self) -> bool:
-        return leases.release_unknown(self._database, self._context.id, self._held)
+        return leases.release_unknown(self._database, self._context.id, self._dispatcher.lease_ids)
+
+    def _tell_lost_calls(self) -> None:
+        if running := [call for call in self._dispatcher.calls() if call.running_since is not None]:
+            with self._database.read_indexed() as tx:
+                owned = set(leases.owned(tx, self._context.id))
+            for call in running:
+                call.is_lost = call.lease.id not in owned
+
+    def _missed_a_beat(self) -> None:
+        """Cut off for a whole lease, it must assume that another worker has its calls. With one
+        writer, whatever keeps it from the store, such as its own handler, keeps them all."""
+        self.is_answered, database = False, self._database
+        silence = database.clock.monotonic() - (self._renewed_at or 0)
+        if silence > self._context.lease and not database.one_writer:
+            for call in self._dispatcher.calls():
+                call.is_lost = True
 
     def _end_waits_from_the_future(self) -> bool:
         """Backoffs and pauses that were set before the store's clock went back end too late.
@@ -65,5 +94,7 @@ class Heartbeat:
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(self.interval):
-            with suppress(StoreError):  # the worker's own loop reports it
+            try:
                 self.beat()
+            except StoreError:  # the worker's own loop reports it
+                self._missed_a_beat()

@@ -96,16 +96,20 @@ class Lane:
     @property
     def _free_slots(self) -> int:
         """Below zero while calls wait for one."""
-        return self.handler.concurrency - len(self.calls.leased) + len(self.ended)
+        return self.calls.slots - len(self.calls.leased) + len(self.ended)
 
     def _room(self) -> Room:
         """What it may lease, once its ended calls are settled."""
         handler, free = self.handler, self._free_slots
-        if (most := self._crash_limits.room_for(self.name, self.ended)) < math.inf:
-            return Room(max(0, min(free, int(most))))
-        if handler.limits:  # a call counts against them from its lease on, so it must start then
-            return Room(max(0, free))
-        room = Room(max(0, free), max(0, self.calls.ahead + min(0, free)))
+        if self.calls.closed:
+            return Room(0)
+        beside_crashes = self._crash_limits.room_for(self.name, self.ended)
+        most = min(beside_crashes, self._context.calls_left)
+        slots = int(max(0, min(free, most)))
+        # A call counts against a limit from its lease on, so it must start then.
+        if handler.limits or beside_crashes < math.inf:
+            return Room(slots)
+        room = Room(slots, int(max(0, min(self.calls.ahead + min(0, free), most - slots))))
         if room.ahead and handler.order_by and handler.size > 1:
             room.busy = {call.lease.scope for call in self.calls.leased.difference(self.ended)}
         return room
@@ -156,6 +160,7 @@ class Lane:
                 [call] = [call for call in calls if call.lease is answer.leases[0]]
                 self._crash_limits.add(call, answer.most_calls or 1)
             self.calls.add(calls)
+            context.calls_left += sum([s.given_back for s in settlements]) - len(calls)
         finally:
             self.committing = set()
         self._lost_race = False

@@ -2,8 +2,12 @@
 
 The supervisor never imports the app, and so has neither its format nor its destinations. It keeps
 each record until a worker has confirmed it, and writes those that no worker can take by itself.
+
+If the app has no log handlers, the supervisor writes each record at once. A worker still gets it,
+because an error tracker hears of records with no handler.
 """
 
+import copy
 import logging
 import time
 from collections import deque
@@ -20,6 +24,10 @@ class Logged:
     """A worker's answer to each record."""
 
 
+def is_unwritten(record: logging.LogRecord) -> bool:
+    return not getattr(record, "thresher_written", False)
+
+
 def log_relayed(attributes: dict[str, Any]) -> Logged:
     """The worker's part."""
     record = logging.makeLogRecord(attributes)
@@ -32,19 +40,20 @@ class Relay(logging.Filter):
     """The supervisor's part, a filter on its logger. It does nothing until a worker has joined."""
 
     def __init__(self) -> None:
-        self._in_use = False
+        self._in_use = self._app_has_handlers = False
         self._waiting: list[logging.LogRecord] = []
         self._unconfirmed: dict[Connection, deque[logging.LogRecord]] = {}
         self._takers: list[Connection] = []
 
     def filter(self, record: logging.LogRecord) -> bool:
         if self._in_use:
-            self._waiting.append(record)
+            self._waiting.append(kept := copy.copy(record))
+            kept.thresher_written = not self._app_has_handlers
             self.send()
-        return not self._in_use
+        return not self._app_has_handlers
 
-    def join(self, pipe: Connection) -> None:
-        self._in_use = True
+    def join(self, pipe: Connection, app_has_handlers: bool) -> None:
+        self._in_use, self._app_has_handlers = True, app_has_handlers
         self._unconfirmed[pipe] = deque()
         self._takers.append(pipe)
         self.send()
@@ -72,4 +81,5 @@ class Relay(logging.Filter):
 
     def write_waiting(self) -> None:
         while self._waiting:
-            log.callHandlers(self._waiting.pop(0))
+            if is_unwritten(record := self._waiting.pop(0)):
+                log.callHandlers(record)

@@ -1,11 +1,13 @@
 """What runs a handler's calls: threads for a `def`, and tasks for a coroutine.
 
-A runner takes calls from its `CallQueue`, at most `concurrency` at once. It schedules nothing.
+A runner takes calls from its `CallQueue`, as many at once as that has slots. It schedules nothing.
 """
 
 import asyncio
 import threading
 from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 
 from thresher.worker.call import Call
 from thresher.worker.call_queue import CallQueue
@@ -13,50 +15,50 @@ from thresher.worker.context import WorkerContext
 from thresher.worker.threads import start_thread
 
 
-def runner_for(context: WorkerContext, calls: CallQueue) -> "Threads | Tasks":
-    # A handler's own transaction is driven from a thread, on an async connection too.
-    if calls.handler.is_async and not calls.handler.connection:
-        return Tasks(context, calls)
-    return Threads(context, calls)
-
-
 class Threads:
-    """They are kept, so a handler can keep a connection in a `threading.local`."""
+    """Shared by all handlers. `kept` of them stay, with whatever is in a `threading.local`."""
 
-    def __init__(self, context: WorkerContext, calls: CallQueue) -> None:
+    def __init__(self, context: WorkerContext, kept: int) -> None:
         self._context = context
-        self._calls = calls
-        self._threads: list[threading.Thread] = []
-        self._has_work = threading.Condition()
-        self._idle = 0
-        self._closed = False
+        self._kept = kept
+        self._lock = threading.Lock()
+        self._threads: set[threading.Thread] = set()
+        self._idle: list[SimpleQueue[CallQueue | None]] = []  # the latest to be used comes last
 
-    def wake(self) -> None:
-        handler = self._calls.handler
-        with self._has_work:
-            wanted = len(self._calls.waiting)
-            self._has_work.notify(wanted)
-            missing = min(wanted - self._idle, handler.concurrency - len(self._threads))
-        self._threads += [start_thread(handler.name, self._work) for _ in range(missing)]
+    def wake(self, calls: CallQueue) -> None:
+        with self._lock:
+            for _ in range(min(len(calls.waiting), calls.slots - calls.threads)):
+                if self._idle:
+                    self._idle.pop().put(calls)
+                else:
+                    self._threads.add(start_thread("calls", partial(self._work, calls)))
+                calls.threads += 1
 
     def close(self) -> None:
-        with self._has_work:
-            self._closed = True
-            self._has_work.notify_all()
-        for thread in self._threads:
+        with self._lock:
+            self._kept, threads = 0, list(self._threads)
+            while self._idle:
+                self._idle.pop().put(None)
+        for thread in threads:
             thread.join()
 
-    def _work(self) -> None:
-        context, calls = self._context, self._calls
+    def _work(self, calls: CallQueue | None) -> None:
+        context, inbox = self._context, SimpleQueue[CallQueue | None]()
         context.store.database.tag_connection(context.id, context.lease)
-        while not self._closed:
-            while call := calls.take():  # quick calls follow one another with no change of thread
+        while calls:
+            # Quick calls follow one another with no change of thread.
+            while calls.threads <= calls.slots and (call := calls.take()):
                 call.run()
                 calls.finish(call)
-            with self._has_work:
-                self._idle += 1
-                self._has_work.wait_for(lambda: calls.waiting or self._closed)
-                self._idle -= 1
+            with self._lock:
+                if calls.waiting and calls.threads <= calls.slots:
+                    continue
+                calls.threads -= 1
+                if len(self._threads) > self._kept:
+                    return self._threads.remove(threading.current_thread())
+                self._idle.append(inbox)
+            calls = inbox.get()
+        return None
 
 
 class Tasks:

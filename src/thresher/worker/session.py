@@ -3,13 +3,16 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from traceback import walk_tb
 from typing import Any, TypeVar
 
+from thresher.core.errors import ConfigError
+from thresher.core.handlers import AnyHandler, Lifespan
+from thresher.stores.queue.leases import Phase
 from thresher.worker.context import WorkerContext
 from thresher.worker.threads import start_thread
 from thresher.worker.worker import Worker
@@ -46,17 +49,16 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 class Session:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self._stopping = False
         self._looped_at = time.monotonic()
         self._result: Future[None] = Future()
         self._result.set_running_or_notify_cancel()
         self._ended = asyncio.wrap_future(self._result)
         start_thread("worker", self._run)
 
-    def stop(self) -> None:
+    def stop(self, phase: Phase = Phase.STOPPING) -> None:
         """May be called from any thread."""
-        self._stopping = True
-        self.worker.stop()
+        if not self._result.done():
+            self.worker.stop(phase)
 
     def is_stalled(self) -> bool:
         """Whether the dispatcher or the event loop has stood still, while `wait` is awaited."""
@@ -71,8 +73,8 @@ class Session:
         """
         while not self._ended.done():
             self._looped_at = time.monotonic()
-            await asyncio.wait([self._ended], timeout=0.25 if self._stopping else 1)
-            hung = self.worker.hung_calls() if self._stopping else []
+            await asyncio.wait([self._ended], timeout=0.25 if self.worker.is_stopping else 1)
+            hung = self.worker.hung_calls() if self.worker.is_stopping else []
             if hung and len(hung) == len(self.worker.calls()):
                 return
         self._ended.result()
@@ -88,14 +90,32 @@ class Session:
 
 
 @asynccontextmanager
+async def lifespans(
+    app: object, of_app: Lifespan | None, handlers: Iterable[AnyHandler]
+) -> AsyncIterator[dict[str, Any]]:
+    """Gives each handler's state. The app's is entered first, and one that is shared only once."""
+    own = {handler.name: handler.lifespan or of_app for handler in handlers}
+    states: dict[Lifespan | None, Any] = {}
+    async with AsyncExitStack() as stack:
+        for lifespan in filter(None, dict.fromkeys([of_app, *own.values()])):
+            if not isinstance(manager := lifespan(app), AbstractAsyncContextManager):
+                raise ConfigError(
+                    "lifespan must give an async context manager. Decorate it with "
+                    "@contextlib.asynccontextmanager."
+                )
+            states[lifespan] = await stack.enter_async_context(manager)
+        yield {name: states.get(lifespan) for name, lifespan in own.items()}
+
+
+@asynccontextmanager
 async def working(
     context: WorkerContext,
-    lifespan: AbstractAsyncContextManager[Any],
+    lifespan: AbstractAsyncContextManager[Mapping[str, Any]],
     on_open: Callable[[], None] | None = None,
 ) -> AsyncIterator[Session]:
     """A running worker. Leaving the block lets its calls finish, and then ends the lifespan."""
     context.loop = asyncio.get_running_loop()
-    async with lifespan as context.state:
+    async with lifespan as context.states:
         context.variables = copy_context()
         worker = Worker(context)
         await asyncio.to_thread(worker.open)

@@ -1,55 +1,30 @@
 """Keeps worker processes running. It never imports the user's code, so that code cannot harm it."""
 
-import multiprocessing
+import math
+import os
 import signal
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from typing import NamedTuple
+from multiprocessing.connection import wait
 
 from thresher.clock import Clock
 from thresher.core.errors import StoreError, ThresherError
+from thresher.core.policy.state import Loss
 from thresher.stores import open_store
-from thresher.stores.queue.batches import new_id
 from thresher.stores.queue.leases import retire
 from thresher.stores.store import Store
+from thresher.worker.process import Entry, Failure, Pulse, Ready, WorkerProcess
 from thresher.worker.records import log
 from thresher.worker.relay import Logged, Relay
 from thresher.worker.totals import Drained
 
-PULSE_INTERVAL = 0.5
 LEAST_PATIENCE = 2.0  # before silence means frozen, however short the lease
 # A worker that dies this young, with no call to blame, is one that cannot start.
 INFANCY = 5.0
 SLOWEST_RESTART = 30.0
 FAILED_STARTS_IN_A_DRAIN = 5
-
-
-class Ready(NamedTuple):
-    """What a worker sends once it has reached its store."""
-
-    url: str
-    store: str
-    handlers: list[str]
-    lease: float
-    pending: int
-    has_log_handlers: bool  # the app has set up logging of its own
-
-
-class Pulse(NamedTuple):
-    counts: Drained
-    hung: list[str]  # leases whose calls have outlasted their timeout
-    finished: bool = False
-
-
-class Failure(NamedTuple):
-    text: str
-
-
-# Runs in the new process, given the worker's id and its end of the pipe.
-Entry = Callable[[str, Connection], None]
+# Processes for batches that run apart, one for each queue. Memory may be why workers have died.
+MOST_APART = 4
+STUCK_AFTER = 300.0  # far longer than the supervisor waits for a store that is away
 
 
 class Display:
@@ -62,49 +37,43 @@ class Display:
     def line(self, text: str) -> None: ...
 
 
-@dataclass
-class _Child:
-    id: str
-    process: BaseProcess
-    pipe: Connection
-    heard_at: float = field(default_factory=time.monotonic)
-    ready_at: float | None = None
-    pulse: Pulse = field(default_factory=lambda: Pulse(Drained(), []))
-    failure: str | None = None
-    replaced: bool = False
-
-
 class Supervisor:
     def __init__(self, entry: Entry, processes: int, draining: bool, display: Display) -> None:
         self.signalled: int | None = None
         self._entry = entry
         self._draining = draining
         self._display = display
-        self._children: list[_Child] = []
+        self._workers: list[WorkerProcess] = []
         self._starts = [0.0] * processes  # when each missing worker is to be started
+        self._start_apart_at: dict[str, float] = {}  # by queue, after such a process has failed
         self._failed_starts = 0
         self._ended = Drained()
         self._ready: Ready | None = None
         self._store: Store | None = None
+        self._store_answers = False
         self._impatient = False
         self._told_to_stop = False
         self._fatal: str | None = None
         self._relay = Relay()
+        self._stuck_at = math.inf
 
     def run(self) -> Drained:
         """Until a signal, or the end of a drain. Raises if the workers cannot start."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 signal.signal(number, self._on_signal)
+        signal.signal(signal.SIGTSTP, self._suspend)
         log.addFilter(self._relay)
         try:
-            while self._children or (self._starts and not self._stopping):
+            while self._workers or (self._starts and not self._stopping):
+                self._stuck_at = time.monotonic() + STUCK_AFTER
                 self._start_due()
                 self._listen()
-                for child in [child for child in self._children if not child.process.is_alive()]:
-                    self._bury(child)
+                for worker in [one for one in self._workers if not one.process.is_alive()]:
+                    self._bury(worker)
                 self._relay.send()
         finally:
+            self._stuck_at = math.inf
             log.removeFilter(self._relay)
             self._relay.write_waiting()
         if self._store:
@@ -122,6 +91,18 @@ class Supervisor:
         """End `run` once the running calls have finished. May be called from any thread."""
         self._told_to_stop = True
 
+    def is_live(self) -> bool:
+        """It mends its workers itself, and no restart would mend the store or the app's code."""
+        return time.monotonic() < self._stuck_at
+
+    def is_ready(self) -> bool:
+        """It stays so while a worker is replaced, unless the next one cannot start."""
+        has_worker = any(
+            one.ready_at and not (one.is_replaced or one.apart) for one in self._workers
+        )
+        can_work = has_worker or not self._failed_starts
+        return can_work and self._store_answers and not self._stopping
+
     @property
     def _stopping(self) -> bool:
         return bool(self.signalled or self._fatal or self._told_to_stop)
@@ -130,115 +111,128 @@ class Supervisor:
         self._impatient = self.signalled is not None
         self.signalled = number
 
+    def _suspend(self, number: int, frame: object) -> None:
+        """Ctrl-Z reaches only the terminal's process group, and each worker has its own."""
+        for worker in self._workers:
+            worker.signal_group(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for worker in self._workers:
+            worker.signal_group(signal.SIGCONT)
+
     def _start_due(self) -> None:
         now = time.monotonic()
-        while self._starts and min(self._starts) <= now and not self._stopping:
-            self._starts.remove(min(self._starts))
-            context = multiprocessing.get_context("spawn")
-            ours, theirs = context.Pipe()
-            worker_id = new_id()
-            process = context.Process(target=self._entry, args=(worker_id, theirs))
-            process.start()
-            theirs.close()
-            self._children.append(_Child(worker_id, process, ours))
+        if self._stopping:
+            return
+        self._workers += [WorkerProcess(self._entry) for at in self._starts if at <= now]
+        self._starts = [at for at in self._starts if at > now]
+        apart = {worker.apart for worker in self._workers if worker.apart}
+        due = {queue for one in self._workers if not one.apart for queue in one.pulse.due_apart}
+        wanted = [queue for queue in due - apart if self._start_apart_at.get(queue, 0) <= now]
+        for queue in sorted(wanted)[: MOST_APART - len(apart)]:
+            log.info("%s: starting a process for batches that workers have died under.", queue)
+            self._workers.append(WorkerProcess(self._entry, queue))
 
     def _listen(self) -> None:
-        pipes = [child.pipe for child in self._children if not child.pipe.closed]
-        wait([*pipes, *(child.process.sentinel for child in self._children)], timeout=0.25)
-        for child in self._children:
-            self._read(child)
+        pipes = [worker.pipe for worker in self._workers if not worker.pipe.closed]
+        wait([*pipes, *(worker.process.sentinel for worker in self._workers)], timeout=0.25)
+        for worker in self._workers:
+            self._read(worker)
             if self._impatient:
-                child.process.kill()
-            elif self._stopping and not child.replaced:
+                worker.process.kill()
+            elif self._stopping and not worker.is_told_to_stop:
                 if self.signalled:
-                    log.info("Stopping worker %s. Signal again to kill it.", child.process.pid)
-                child.replaced = True
-                self._relay.retire(child.pipe)
-                child.process.terminate()
-            elif self._is_frozen(child):
-                log.error("Worker %s has been silent for a whole lease.", child.process.pid)
-                child.process.kill()
-                child.process.join()
+                    log.info("Stopping worker %s. Signal again to kill it.", worker.pid)
+                worker.is_told_to_stop = True
+                self._relay.retire(worker.pipe)
+                worker.process.terminate()
+            elif self._ready and worker.is_silent_for(max(self._ready.lease, LEAST_PATIENCE)):
+                log.error("Worker %s has been silent for a whole lease.", worker.pid)
+                worker.process.kill()
+                worker.process.join()
 
-    def _is_frozen(self, child: _Child) -> bool:
-        if child.ready_at is None or self._ready is None:
-            return False
-        if time.monotonic() < child.heard_at + max(self._ready.lease, LEAST_PATIENCE):
-            return False
-        # Ctrl-Z stops this process too, so give the worker a moment to wake as well.
-        return child.pipe.closed or not child.pipe.poll(2 * PULSE_INTERVAL)
+    def _read(self, worker: WorkerProcess) -> None:
+        for message in worker.messages():
+            match message:
+                case Ready():
+                    self._welcome(worker, message)
+                case Pulse():
+                    self._take_pulse(worker, message)
+                case Failure():
+                    worker.failure = message.text
+                case Logged():
+                    self._relay.confirm(worker.pipe)
+                case str():
+                    self._display.line(message)
 
-    def _read(self, child: _Child) -> None:
-        try:
-            while not child.pipe.closed and child.pipe.poll():
-                message = child.pipe.recv()
-                child.heard_at = time.monotonic()
-                self._handle(child, message)
-        except (EOFError, OSError):
-            child.pipe.close()
+    def _welcome(self, worker: WorkerProcess, ready: Ready) -> None:
+        worker.ready_at, self._store_answers = time.monotonic(), True
+        if not worker.apart:
+            self._relay.join(worker.pipe, ready.has_log_handlers)
+            if self._ready is None:
+                self._display.started(ready)
+            self._ready = ready
+        if self._store:  # a password may be a token that expires, so use the newest
+            self._store.close()
+        self._store = open_store(ready.url, Clock())
 
-    def _handle(self, child: _Child, message: object) -> None:
-        match message:
-            case Ready():
-                child.ready_at = time.monotonic()
-                if message.has_log_handlers:
-                    self._relay.join(child.pipe)
-                if self._ready is None:
-                    self._display.started(message)
-                if self._store:  # a password may be a token that expires, so use the newest
-                    self._store.close()
-                self._ready, self._store = message, open_store(message.url, Clock())
-            case Pulse():
-                child.pulse = message
-                if message.hung and not child.replaced:  # it ends once its other calls have
-                    log.error("Worker %s has a hung call. Replacing it.", child.process.pid)
-                    child.replaced = True
-                    self._starts.append(0)
-                live = [other.pulse.counts for other in self._children]
-                self._display.progressed(sum(live, self._ended))
-            case Failure():
-                child.failure = message.text
-            case Logged():
-                self._relay.confirm(child.pipe)
-            case str():
-                self._display.line(message)
+    def _take_pulse(self, worker: WorkerProcess, pulse: Pulse) -> None:
+        if pulse.hung and not worker.pulse.hung:  # it ends once its other calls have
+            log.error("Worker %s has a hung call. Replacing it.", worker.pid)
+        worker.pulse, self._store_answers = pulse, pulse.store_answers
+        if pulse.leaving and not worker.is_replaced:
+            worker.is_replaced = True
+            # In a drain the next one might end first, and miss what the last calls publish.
+            if not (worker.apart or self._draining):
+                self._failed_starts = 0
+                self._starts.append(0)
+        live = [other.pulse.counts for other in self._workers]
+        self._display.progressed(sum(live, self._ended))
 
-    def _bury(self, child: _Child) -> None:
-        self._read(child)
-        child.pipe.close()
-        self._relay.leave(child.pipe)
-        self._children.remove(child)
-        self._ended += child.pulse.counts
-        leases = 0
-        if self._store and not (child.pulse.finished and not child.pulse.hung):
-            try:
-                leases = retire(self._store.database, child.id, child.pulse.hung)
-            except StoreError:  # then the leases run out by themselves
-                leases = len(child.pulse.hung)
-        if child.replaced and leases and self._draining:
-            self._starts.append(0)  # its replacement may have left already
-        if child.replaced or self._stopping or (child.pulse.finished and self._draining):
+    def _bury(self, worker: WorkerProcess) -> None:
+        self._read(worker)
+        worker.pipe.close()
+        worker.signal_group(signal.SIGKILL)  # before its calls can run again
+        self._relay.leave(worker.pipe)
+        self._workers.remove(worker)
+        self._ended += worker.pulse.counts
+        had_calls = self._free_leases(worker)
+        if self._stopping:
             return
-        cause = child.failure or _describe_exit(child.process.exitcode)
-        young = child.ready_at is None or time.monotonic() < child.ready_at + INFANCY
-        self._failed_starts = self._failed_starts + 1 if young and not leases else 0
+        if worker.pulse.finished:
+            self._starts += [0] if worker.is_replaced and self._draining else []
+        else:
+            self._replace_dead(worker, had_calls)
+
+    def _free_leases(self, worker: WorkerProcess) -> bool:
+        hung = worker.pulse.hung
+        if not self._store or (worker.pulse.finished and not hung):
+            return False
+        fate = Loss.CUT_OFF if worker.is_told_to_stop else Loss.CRASHED
+        try:
+            return bool(retire(self._store.database, worker.id, hung, fate))
+        except StoreError:  # then they run out by themselves
+            return bool(hung)
+
+    def _replace_dead(self, worker: WorkerProcess, had_calls: bool) -> None:
+        cause = worker.failure or worker.describe_end()
+        young = worker.ready_at is None or time.monotonic() < worker.ready_at + INFANCY
+        if worker.apart or (worker.is_replaced and not self._draining):
+            log.error("Worker %s ended: %s.", worker.pid, cause.rstrip("."))
+            if worker.apart and not had_calls:
+                self._start_apart_at[worker.apart] = time.monotonic() + SLOWEST_RESTART
+            return
+        self._failed_starts = self._failed_starts + 1 if young and not had_calls else 0
         if self._ready is None or (
             self._draining and self._failed_starts >= FAILED_STARTS_IN_A_DRAIN
         ):
-            self._fatal = child.failure or f"The worker could not start: {cause}."
+            self._fatal = worker.failure or f"The worker could not start: {cause}."
             return
         delay = min(2.0 ** min(self._failed_starts - 2, 9), SLOWEST_RESTART)
         delay = delay if self._failed_starts > 1 else 0
         log.error(
             "Worker %s ended: %s. Starting another%s.",
-            child.process.pid, cause.rstrip("."), f" in {delay:g} s" if delay else "",
+            worker.pid, cause.rstrip("."), f" in {delay:g} s" if delay else "",
         )  # fmt: skip
-        if child.ready_at is None:  # the next may fail to start too
+        if worker.ready_at is None:  # the next may fail to start too
             self._relay.write_waiting()
         self._starts.append(time.monotonic() + delay)
-
-
-def _describe_exit(code: int | None) -> str:
-    if code is not None and code < 0:
-        return f"it was killed by signal {-code} ({signal.strsignal(-code)})"
-    return f"it exited with code {code}"

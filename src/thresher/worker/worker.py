@@ -1,28 +1,32 @@
 """A worker's threads: one steps the dispatcher, and the others keep its leases and wake it."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from thresher.core.errors import StoreError
 from thresher.core.schedules import Timer
 from thresher.stores.admin import pausing
 from thresher.stores.queue import leases
+from thresher.stores.queue.leases import Phase
 from thresher.worker.call import Call
 from thresher.worker.consumer import SourceConsumer
 from thresher.worker.context import WorkerContext
 from thresher.worker.dispatcher import Dispatcher
 from thresher.worker.heartbeat import Heartbeat
 from thresher.worker.log import LogObserver
-from thresher.worker.runners import runner_for
+from thresher.worker.records import log
+from thresher.worker.runners import Tasks, Threads
 from thresher.worker.threads import start_thread
 from thresher.worker.ticker import Ticker
 from thresher.worker.totals import Totals
 
 STORE_RETRY = 0.5
+STOPPING_POLL = 0.2
 # A drain raises once its store has been away for this long. Any other worker waits for ever.
 DRAIN_PATIENCE = 60.0
 LONGEST_REST = 300.0  # between steps, or the worker would look stuck
@@ -50,13 +54,13 @@ class Worker:
         self._clock = self._database.clock
         self._wake = threading.Event()
         self._stopping = threading.Event()
-        self._heartbeat = Heartbeat(context, lambda: self._dispatcher.lease_ids(), self._announce)
         self._consumers = [
             SourceConsumer(context, intake, self._announce, self._stopping)
             for intake in context.intakes
         ]
         self._ticker = Ticker(context, self._tick_failed) if context.timers else None
         self._dispatcher: Dispatcher
+        self.heartbeat: Heartbeat
         self._unheard = False  # an exchange may have committed without our hearing of it
         self._store_down_since: float | None = None
         self._checked_at = self._poll_at = 0.0
@@ -67,20 +71,23 @@ class Worker:
         context = self.context
         context.mode = context.mode._replace(started_at=self._store.now())
         self._dispatcher = Dispatcher(context, self._wake_once, start=partial(self._start, "lane"))
-        self._heartbeat.beat()
+        self.heartbeat = Heartbeat(context, self._dispatcher, self._announce)
+        self.heartbeat.beat()
         for queue in context.queues:
             pausing.skip_waits(self._database, queue, context.mode)
-        self._log.stranded(self._store.stranded(context.queues))
+        self._log.stranded(self._store.stranded(context.router.queues))
         if self._ticker:
             self._ticker.open()
 
-    def stop(self) -> None:
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping.is_set()
+
+    def stop(self, phase: Phase) -> None:
         """Lease no more. `run` returns when the running calls have been settled."""
-        self._stopping.set()
-        if self._ticker:
-            self._ticker.stop()
-        self._dispatcher.close()
-        self._wake.set()
+        if self.context.phase is not Phase.STOPPING:
+            self.context.phase = phase
+        self._wind_down()
 
     def calls(self) -> list[Call]:
         return self._dispatcher.calls()
@@ -94,7 +101,7 @@ class Worker:
         with ExitStack() as stack:
             stack.callback(self._log.close)
             stack.callback(self._retire)
-            chores = [self._heartbeat.run, self._keep_up]
+            chores = [self.heartbeat.run, self._keep_up]
             if not context.mode.draining:
                 chores.append(partial(self._database.watch, self._announce))
             ended = threading.Event()
@@ -103,10 +110,12 @@ class Worker:
             stack.callback(ended.set)
             for consumer in self._consumers:
                 stack.callback(self._start("source", consumer.run).join, CONSUMER_GRACE)
+            threads = stack.enter_context(closing(Threads(context, self._dispatcher.threads.total)))
             for calls in self._dispatcher.queues.values():
-                runner = runner_for(context, calls)
-                calls.wake_runner = runner.wake
-                stack.callback(runner.close)
+                if calls.handler.takes_thread:
+                    calls.wake_runner = partial(threads.wake, calls)
+                else:
+                    calls.wake_runner = stack.enter_context(closing(Tasks(context, calls))).wake
             if self._ticker:
                 ticking = partial(self._ticker.run, self._announce)
                 stack.callback(self._start("schedules", ticking).join)
@@ -124,6 +133,13 @@ class Worker:
             job()
 
         return start_thread(name, run)
+
+    def _wind_down(self) -> None:
+        self._stopping.set()
+        if self._ticker:
+            self._ticker.stop()
+        self._dispatcher.close()
+        self._wake.set()
 
     def _wake_once(self) -> None:
         if not self._wake.is_set():  # thousands of calls may end between two steps
@@ -146,6 +162,9 @@ class Worker:
                 self._poll_at = now + self._database.poll_interval(now - woken_at)
             try:
                 wait = self._step(leasing=True, polls=polls)
+                if self.context.calls_left <= 0 and self._dispatcher.has_started_all:
+                    log.info("Worker %s has reached --max-calls.", os.getpid())
+                    self.stop(Phase.REPLACED)
                 idle = is_draining and self._dispatcher.is_idle
                 wait = (self._drain_wait(wait) if polls else 0) if idle else wait
                 fed = idle and wait == math.inf and self._is_being_fed()
@@ -161,12 +180,19 @@ class Worker:
                 self._clock.wait(self._wake, min(wait, LONGEST_REST))
 
     def _finish_calls(self) -> None:
-        self.stop()
-        give_up_at = math.inf
+        self._wind_down()
+        context, give_up_at, announced = self.context, math.inf, Phase.WORKING
+        context.calls_left = math.inf
         while not self._dispatcher.is_idle:
             self._wake.clear()
+            # A call may be waiting for a reply that no other worker is there to give.
+            self._dispatcher.close(but=(awaited := context.awaited()))
+            if announced is not context.phase:
+                announced = context.phase
+                with suppress(StoreError):
+                    self.heartbeat.renew()
             try:
-                wait = self._step(leasing=False)
+                wait = self._step(leasing=bool(awaited), polls=True)
             except StoreError:
                 give_up_at = wait = 0
             if self._dispatcher.is_contended:
@@ -175,7 +201,7 @@ class Worker:
                 self._dispatcher.abandon()
                 give_up_at = math.inf
             if not self._dispatcher.is_idle:
-                self._wake.wait(min(wait, 1))
+                self._wake.wait(min(wait, STOPPING_POLL))
 
     def _step(self, leasing: bool, polls: bool = False) -> float:
         """Returns the seconds until the next step is due."""
@@ -206,13 +232,13 @@ class Worker:
             self._database, context.id, context.queues, context.mode.started_at
         ):
             if self._clock.virtual:
-                self._heartbeat.beat()
-            wait = min(wait, self._heartbeat.interval / 4)
+                self.heartbeat.beat()
+            wait = min(wait, self.heartbeat.interval / 4)
         return wait
 
     def _release_unheard(self) -> None:
         if self._unheard:
-            self._heartbeat.release_unknown()
+            self.heartbeat.release_unknown()
             self._unheard = False
 
     def _is_being_fed(self) -> bool:

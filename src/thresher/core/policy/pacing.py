@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from thresher.core.keys import decode_scope
 from thresher.core.policy import breaker
 from thresher.core.policy.health import DOWN_AFTER, is_down
-from thresher.core.policy.state import FOREVER, WELL, Health, Kind, Policy, Scope
+from thresher.core.policy.state import FOREVER, WELL, Health, Kind, Policy, Role, Scope
 from thresher.core.policy.throttling import LONG_RUN, MAX_WAIT, patience, throttle
 
 PROBE_PRIORITY = 5  # for this long, a batch that has failed goes before new ones
@@ -30,6 +30,8 @@ def plan(scope: Scope, queue: Health, policy: Policy, now: float) -> NextCall | 
     mode, paused_until = policy.mode, max(scope.health.paused_until, queue.paused_until)
     if queue.paused_tenants and decode_scope(scope.name)[0] in queue.paused_tenants:
         paused_until = FOREVER
+    if mode.role is Role.APART:
+        scope = replace(scope, oldest=None)  # new batches are for other workers
     # The usual case comes first, because a scan asks this of thousands of scopes.
     only_new = scope.resume_at is None and scope.suspect_at is None and scope.oldest is not None
     held = queue.run.since or queue.throttle or paused_until

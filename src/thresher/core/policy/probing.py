@@ -87,9 +87,9 @@ def past_culprit(batch: Batch) -> Batch:
 def most_calls(batch: Batch, policy: Policy) -> int | None:
     """How many calls its process may run, this one included, to narrow down a crash.
 
-    A first crash may be a deploy, and limits nothing. Each further one leaves an eighth.
+    Each crash after the first leaves an eighth.
     """
-    if batch.crashes < 2:
+    if not batch.runs_apart:
         return None
     return max(1, policy.handler.concurrency >> 3 * (batch.crashes - 1))
 

@@ -24,11 +24,20 @@ FOREVER = 1e11
 RETRIED = "Outcome.retry"
 
 
+class Role(Enum):
+    """Which calls a worker makes. The number is the `apart` of the batches that it passes over."""
+
+    ALL = -1  # with no supervisor, or in a drain. A batch that runs apart holds up the others.
+    APART = 0  # only those of batches that run apart, in a process that was started for them
+    COMMON = 1  # all the others
+
+
 class Mode(NamedTuple):
     draining: bool = False
     give_up: bool = False
     started_at: float = 0
     skip_retry_for: bool = False  # as in a drain of the pytest harness
+    role: Role = Role.ALL
 
 
 class Policy(NamedTuple):
@@ -124,6 +133,11 @@ class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def members(self) -> list[int]:
         return [seq for item in self.items for seq in item]
+
+    @property
+    def runs_apart(self) -> bool:
+        """From other calls, to find which one ends its process. A first crash may be chance."""
+        return self.crashes > 1
 
     @property
     def retrying(self) -> Retrying | None:
@@ -245,6 +259,7 @@ class Loss(Enum):
     CRASHED = 0
     HUNG = 1
     NEVER_BEGAN = 2
+    CUT_OFF = 3  # its worker had been told to stop, and was killed before it had
 
 
 class Lease(Struct, gc=False):

@@ -99,8 +99,8 @@ class Judge(Judging, frozen=True):
     def lost(self) -> Verdict:
         """The worker is gone. Any call in its process may be the cause, unless there was one."""
         batch, fate = replace(self._batch, due_at=0), self.lease.fate
-        if fate is Loss.NEVER_BEGAN:
-            return Verdict(counted=False, batches=[batch])
+        if fate in (Loss.NEVER_BEGAN, Loss.CUT_OFF):
+            return Verdict(counted=fate is Loss.CUT_OFF, batches=[batch])
         if fate is Loss.CRASHED and probing.most_calls(batch, self.policy) != 1:
             return Verdict(batches=[replace(batch, crashes=batch.crashes + 1)])
         error: Exception = WorkerCrashed("The worker died or froze with only this call running.")

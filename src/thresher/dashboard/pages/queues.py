@@ -114,7 +114,7 @@ def _shared(
         "chosen_minutes": number(query, "minutes"),
         "windows": MINUTES,
         "attempt": _attempt(views, query, look),
-        "unattended": [name for name, queue in served.items() if pausing.is_unattended(queue)],
+        "unattended": [name for name, queue in served.items() if queue.unattended],
         "sources": {s.name: s for queue in queues.values() for s in queue.sources}.values(),
         "workers": {w.id: w for queue in queues.values() for w in queue.workers}.values(),
     }

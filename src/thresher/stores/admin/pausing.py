@@ -85,11 +85,6 @@ def is_paused(queue: QueueStatus) -> bool:
     return queue.paused
 
 
-def is_unattended(queue: QueueStatus) -> bool:
-    """Whether messages wait for a worker, and not because someone wants them to."""
-    return queue.oldest_age is not None and not queue.workers and not queue.paused
-
-
 def _hurry(tx: Transaction, queue: str, chosen: Callable[[str], bool]) -> None:
     end_waits(tx, queue, list(filter(chosen, healths.of_scopes(tx, queue)())))
     _end_backoffs(tx, queue, chosen)

@@ -18,6 +18,7 @@ from thresher.core.times import to_datetime
 from thresher.stores.admin.waits import Wait, read_waits
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue.healths import decode as read_health
+from thresher.stores.queue.leases import Phase
 from thresher.stores.queue.schedules import read_schedules
 from thresher.stores.sources.intake import SourceStatus, read_sources
 
@@ -57,6 +58,7 @@ class WorkerStatus:
     pid: int
     started_at: datetime
     seen_at: datetime
+    phase: Phase = Phase.WORKING
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class QueueStatus:
     down: bool = False  # any scope is, even if `state` says `paused`
     scope_count: int = 0  # how many `scopes` would have, were it not cut short
     waits: tuple[Wait, ...] = ()  # why messages wait, other than for trouble
+    unattended: bool = False  # no worker takes its messages, though it has some, or others have one
 
     @property
     def pending(self) -> int:
@@ -119,12 +122,15 @@ def read_status(
             if since is not None and state != "scheduled":
                 oldest[queue] = min(since, oldest.get(queue, now))
         healths, failed = _read_trouble(tx)
-        for worker, host, pid, queues, started, seen in tx.run("workers"):
-            found = WorkerStatus(worker, host, pid, to_datetime(started), to_datetime(seen))
+        for worker, host, pid, queues, started, seen, phase in tx.run("workers"):
+            found = WorkerStatus(
+                worker, host, pid, to_datetime(started), to_datetime(seen), Phase(phase)
+            )
             for queue in json.loads(queues):
                 workers[queue].append(found)
         sources = read_sources(tx, feeds)
         waits = read_waits(tx, handlers, schedules)
+    attended = {q for q in handlers if any(w.phase is Phase.WORKING for w in workers[q])}
     statuses = {}
     for queue, count in counts.items():
         whole = healths[queue].get(None, Health())
@@ -135,6 +141,8 @@ def read_status(
         if queue not in handlers:
             state, next_try, since = "stranded", None, None
             reason = "no handler in this app has this name"
+        paused = whole.paused_until >= FOREVER
+        needs_worker = (queue in oldest or bool(attended)) and queue in handlers and not paused
         statuses[queue] = QueueStatus(
             waiting=count["ready"] + count["blocked"] + count["held"] - count["in_batches"],
             running=count["calling"],
@@ -152,11 +160,12 @@ def read_status(
             sources=tuple(sources[name] for name, fed in feeds.items() if queue in fed),
             since=since,
             dead_at=min((scope.dead_at for scope in scopes if scope.dead_at), default=None),
-            paused=whole.paused_until >= FOREVER,
+            paused=paused,
             paused_tenants=tuple(sorted(whole.paused_tenants)),
             down=any(scope.state == "down" for scope in scopes),
             scope_count=len(scopes),
             waits=tuple(waits[queue]),
+            unattended=needs_worker and queue not in attended,
         )
     return statuses
 

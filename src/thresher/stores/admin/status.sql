@@ -30,7 +30,7 @@ FROM (
 ) AS failed GROUP BY queue, scope
 
 -- name: workers
-SELECT id, host, pid, queues, started_at, seen_at FROM thresher_workers
+SELECT id, host, pid, queues, started_at, seen_at, phase FROM thresher_workers
 WHERE expires_at >= NOW() ORDER BY started_at
 
 -- name: all_healths

@@ -1,4 +1,4 @@
-"""Why messages wait when nothing is wrong: a limit, a debounce, a priority or a time."""
+"""Why messages wait when no call fails: a limit, a debounce, a priority, a time or crashes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,18 +8,22 @@ from typing import Literal
 
 from thresher.core.allowance import GRACE
 from thresher.core.display import counted, due
+from thresher.core.errors import printable
 from thresher.core.handlers import AnyHandler
+from thresher.core.policy.state import Batch
 from thresher.core.times import to_datetime
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue import scan
+from thresher.stores.queue import leases, scan
 from thresher.stores.queue.schedules import ScheduleStatus
+
+MOST_NAMED = 3  # of a queue's batches that run apart
 
 
 @dataclass(frozen=True)
 class Wait:
     """`detail` is a sentence for people. `until` is when the first message may next run."""
 
-    cause: Literal["limit", "debounce", "priority", "delay", "schedule"]
+    cause: Literal["limit", "debounce", "priority", "delay", "schedule", "crashes"]
     detail: str
     until: datetime | None = None
 
@@ -37,6 +41,8 @@ def read_waits(
         for (at,) in tx.run("next_scheduled", queue=queue):
             detail = "Scheduled messages wait for their time."
             waits[queue].append(Wait("delay", detail, to_datetime(at)))
+    for queue, wait in _apart(tx):
+        waits[queue].append(wait)
     for schedule in schedules:
         wait = Wait("schedule", f"A schedule publishes {schedule.description}.", schedule.next_tick)
         for queue in schedule.handlers or ():
@@ -63,6 +69,27 @@ def _limits(tx: Transaction, only_concurrency: set[str]) -> Iterator[tuple[str, 
             yield queue, Wait("limit", f"The limit {name} has all its calls running{whose}.")
         else:
             yield queue, Wait("limit", f"The limit {name} is used up{whose}.", until)
+
+
+def _apart(tx: Transaction) -> Iterator[tuple[str, Wait]]:
+    found: dict[str, list[tuple[Batch, str]]] = defaultdict(list)
+    for queue, calls in tx.run("running_retries"):
+        found[queue] += [(call, "is running") for call in leases.decode_calls(calls)]
+    for queue, batch in tx.run("batches_apart"):
+        found[queue].append((leases.decode_call(batch), "waits to run"))
+    for queue, listed in found.items():
+        apart = [(batch, verb) for batch, verb in listed if batch.runs_apart and batch.items]
+        for batch, verb in apart[:MOST_NAMED]:
+            first, *others = batch.members
+            for (message_id,) in tx.run("id_of_row", seq=first):
+                more = f" and {len(others):,} more" if others else ""
+                detail = (
+                    f"Batch {batch.root[:8]} (message {printable(message_id)}{more}) {verb} apart "
+                    f"from other calls, as {batch.crashes} workers have died under it."
+                )
+                yield queue, Wait("crashes", detail)
+        if (left_out := len(apart) - MOST_NAMED) > 0:
+            yield queue, Wait("crashes", f"So it is with {left_out:,} more.")
 
 
 def _debounce(tx: Transaction, handler: AnyHandler) -> Iterator[Wait]:

@@ -15,3 +15,12 @@ GROUP BY priority
 -- name: next_scheduled
 SELECT wake_at FROM thresher_messages
 WHERE queue = :queue AND wake_at > NOW() AND state = 'scheduled' ORDER BY wake_at LIMIT 1
+
+-- name: running_retries
+SELECT queue, calls FROM thresher_leases WHERE retry = 1 AND fate IS NULL
+
+-- name: batches_apart
+SELECT queue, batch FROM thresher_batches WHERE apart = 1 ORDER BY queue, due_at
+
+-- name: id_of_row
+SELECT id FROM thresher_messages WHERE seq = :seq

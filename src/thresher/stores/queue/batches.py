@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from thresher.core.policy.state import Batch, Suspect
-from thresher.stores.protocol import Record, Transaction
+from thresher.stores.protocol import Database, Record, Transaction
 from thresher.stores.queue.rows import Line
 
 _encode = msgspec.json.Encoder().encode
@@ -53,6 +53,7 @@ class _Record(Struct):
     soon_at: float
     pass_at: float | None
     dead_at: float
+    apart: int
     batch: str
 
 
@@ -76,7 +77,8 @@ def add(tx: Transaction, queue: str, new: Iterable[New]) -> None:
             new_id(), queue, scope, "suspect" if batch.suspect else "waiting", batch.priority,
             batch.due_at, batch.failure_seq, key, sum(map(len, batch.items)), batch.items[-1][-1],
             batch.suspects if batch.suspect else 0, batch.failing_since, batch.error,
-            wakes.soon_at, wakes.pass_at, batch.dead_at, _encode(batch).decode(),
+            wakes.soon_at, wakes.pass_at, batch.dead_at, int(batch.runs_apart),
+            _encode(batch).decode(),
         )  # fmt: skip
         records.append(record)
     tx.send_many("add_batches", records)
@@ -106,17 +108,17 @@ def get(tx: Transaction, id: str) -> Stored:
 
 
 def next_waiting(tx: Transaction, line: Line) -> Stored:
-    return _stored(tx.run("next_waiting", **line.where)[0])
+    return _stored(_offered(tx, "next_waiting", line)[0])
 
 
 def failed_last(tx: Transaction, line: Line, failure_seq: int) -> Stored | None:
     """The batch of the scope's latest failure, if it waits and is due."""
-    return next(map(_stored, tx.run("failed_last", failure_seq=failure_seq, **line.where)), None)
+    return next(map(_stored, _offered(tx, "failed_last", line, failure_seq=failure_seq)), None)
 
 
 def due_waiting(tx: Transaction, line: Line, limit: int) -> list[Size]:
     """The newest first."""
-    return list(map(Size._make, tx.run("due_waiting", limit=limit, **line.where)))
+    return list(map(Size._make, _offered(tx, "due_waiting", line, limit=limit)))
 
 
 def of_queue(tx: Transaction, queue: str) -> list[Stored]:
@@ -124,11 +126,11 @@ def of_queue(tx: Transaction, queue: str) -> list[Stored]:
 
 
 def oldest_suspect(tx: Transaction, line: Line) -> Stored:
-    return _stored(tx.run("oldest_suspect", **line.where)[0])
+    return _stored(_offered(tx, "oldest_suspect", line)[0])
 
 
 def due_suspects(tx: Transaction, line: Line, limit: int) -> list[Stored]:
-    return list(map(_stored, tx.run("due_suspects", limit=limit, **line.where)))
+    return list(map(_stored, _offered(tx, "due_suspects", line, limit=limit)))
 
 
 def suspects_of_keys(
@@ -150,6 +152,16 @@ def wake_after_pass(tx: Transaction, queue: str, scope: str, failure_seq: int) -
 
 def wake_after_recovery(tx: Transaction, queue: str, error: str) -> None:
     tx.send("wake_after_recovery", queue=queue, error=error)
+
+
+def queues_due_apart(database: Database, queues: list[str]) -> list[str]:
+    """Those of these that have a batch due which must run apart from other calls."""
+    with database.read_indexed() as tx:
+        return [queue for (queue,) in tx.run("queues_due_apart", queues=queues)]
+
+
+def _offered(tx: Transaction, statement: str, line: Line, **parameters: int) -> list[Record]:
+    return tx.run(statement, role=line.role.value, **line.where, **parameters)
 
 
 def _stored(record: Record) -> Stored:

@@ -1,11 +1,11 @@
 -- name: add_batches
 INSERT INTO thresher_batches (id, queue, scope, state, priority, due_at, failure_seq, key, members,
-    last_seq, suspects, failing_since, awaits, soon_at, pass_at, dead_at, batch)
+    last_seq, suspects, failing_since, awaits, soon_at, pass_at, dead_at, apart, batch)
 SELECT * FROM RECORDS(
     id text, queue text, scope text, state text, priority integer, due_at double precision,
     failure_seq bigint, key text, members integer, last_seq bigint, suspects integer,
     failing_since double precision, awaits text, soon_at double precision,
-    pass_at double precision, dead_at double precision, batch text
+    pass_at double precision, dead_at double precision, apart integer, batch text
 ) AS r
 
 -- name: drop_batches
@@ -30,30 +30,37 @@ ORDER BY state DESC LIMIT :limit
 -- name: set_batch_priority
 UPDATE thresher_batches SET priority = :priority, batch = :batch WHERE id = :id
 
+-- name: is_offered
+-- To a claim of this priority, by a worker of this `Role`.
+priority = :priority AND apart <> :role
+
+-- name: queues_due_apart
+SELECT value FROM EACH(:queues) AS q WHERE (
+    SELECT due_at FROM thresher_batches WHERE queue = q.value AND apart = 1 ORDER BY due_at LIMIT 1
+) <= NOW()
+
 -- name: next_waiting
-{stored_batches} WHERE queue = :queue AND scope = :scope AND state = 'waiting'
-    AND priority = :priority
+{stored_batches} WHERE queue = :queue AND scope = :scope AND state = 'waiting' AND {is_offered}
 ORDER BY due_at LIMIT 1
 
 -- name: failed_last
 {stored_batches} WHERE queue = :queue AND scope = :scope AND state = 'waiting'
-    AND priority = :priority AND due_at <= NOW() AND failure_seq = :failure_seq
+    AND {is_offered} AND due_at <= NOW() AND failure_seq = :failure_seq
 LIMIT 1
 
 -- name: due_waiting
 SELECT id, members FROM thresher_batches
-WHERE queue = :queue AND scope = :scope AND state = 'waiting' AND priority = :priority
-    AND due_at <= NOW()
+WHERE queue = :queue AND scope = :scope AND state = 'waiting' AND {is_offered} AND due_at <= NOW()
 ORDER BY last_seq DESC LIMIT :limit
 
 -- name: is_suspect
 queue = :queue AND scope = :scope AND state = 'suspect'
 
 -- name: oldest_suspect
-{stored_batches} WHERE {is_suspect} AND priority = :priority ORDER BY failing_since LIMIT 1
+{stored_batches} WHERE {is_suspect} AND {is_offered} ORDER BY failing_since LIMIT 1
 
 -- name: due_suspects
-{stored_batches} WHERE {is_suspect} AND priority = :priority AND due_at <= NOW()
+{stored_batches} WHERE {is_suspect} AND {is_offered} AND due_at <= NOW()
 ORDER BY due_at, last_seq LIMIT :limit
 
 -- name: of_keys

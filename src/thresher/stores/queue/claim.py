@@ -101,7 +101,7 @@ class _Claim:
         self._shared, self._scope, self._kind = shared, scope, kind
         self._head, self._room = head, room
         self._tx, self._policy, self._handler = shared.tx, shared.policy, shared.policy.handler
-        self._line = rows.Line(self._handler, scope.priority, scope.name)
+        self._line = rows.Line(self._handler, scope.priority, scope.name, self._policy.mode.role)
         self._size = self._handler.size
         if self._policy.bisects:
             self._size = batch_size(scope.health, self._size)

@@ -10,6 +10,7 @@ read past them. Most are deleted from there. They are marked as held only once t
 import os
 import socket
 from collections.abc import Callable, Container, Iterable, Sequence
+from enum import StrEnum
 from itertools import chain, groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -27,6 +28,15 @@ _encode = msgspec.json.Encoder().encode
 _decode_calls = msgspec.json.Decoder(dict[str, Raw]).decode
 decode_call = msgspec.json.Decoder(Batch).decode
 _decode_seqs = msgspec.json.Decoder(list[int]).decode
+
+
+class Phase(StrEnum):
+    """What a worker's heartbeat says of it. Only in the first does it take new messages."""
+
+    WORKING = "working"
+    APART = "apart"  # it runs only batches that have been under crashes
+    REPLACED = "replaced"  # it finishes its calls, in its own time
+    STOPPING = "stopping"  # it finishes its calls, unless whoever told it to stop loses patience
 
 
 class Stored(NamedTuple):
@@ -159,11 +169,21 @@ def any_ahead(tx: Transaction, queue: str) -> bool:
     return bool(tx.run("leases_ahead", queue=queue))
 
 
-def renew(database: Database, worker: str, queues: list[str], seconds: float) -> float:
+def renew(
+    database: Database, worker: str, queues: list[str], phase: Phase, seconds: float
+) -> float:
     """Renew all of a worker's leases, with one write. Gives the store's time."""
     host, pid = socket.gethostname(), os.getpid()
     with database.write() as tx:
-        tx.send("renew_worker", id=worker, host=host, pid=pid, queues=queues, lease=seconds)
+        tx.send(
+            "renew_worker",
+            id=worker,
+            host=host,
+            pid=pid,
+            queues=queues,
+            phase=phase.value,
+            lease=seconds,
+        )
         return tx.now
 
 
@@ -177,8 +197,14 @@ def reap(database: Database) -> bool:
     """Give up the leases that have run out for lost. Says whether there were any."""
     database.end_expired_transactions()  # first, because they may hold the rows that come next
     with database.write() as tx:
-        tx.send("drop_expired_workers")
-        return bool(tx.run("lose_orphans", fate=Loss.CRASHED.value))
+        stopped = [id for id, phase in tx.run("drop_expired_workers") if phase == Phase.STOPPING]
+        cut_off = [lease for worker in stopped for lease in owned(tx, worker)]
+        _lose(tx, cut_off, Loss.CUT_OFF)
+        return bool(tx.run("lose_orphans", fate=Loss.CRASHED.value) or cut_off)
+
+
+def owned(tx: Transaction, worker: str) -> list[str]:
+    return [id for (id,) in tx.run("owned_leases", owner=worker)]
 
 
 def release_unknown(database: Database, worker: str, known: Callable[[], Container[str]]) -> bool:
@@ -188,9 +214,9 @@ def release_unknown(database: Database, worker: str, known: Callable[[], Contain
     have ended. `known` is asked second, so it has any lease that was being committed meanwhile.
     """
     with database.read_indexed() as tx:
-        owned = [id for (id,) in tx.run("owned_leases", owner=worker)]
+        stored = owned(tx, worker)
     held = known()
-    if not (unknown := [id for id in owned if id not in held]):
+    if not (unknown := [id for id in stored if id not in held]):
         return False
     with database.write() as tx:
         release(tx, unknown)
@@ -199,23 +225,34 @@ def release_unknown(database: Database, worker: str, known: Callable[[], Contain
 
 def release(tx: Transaction, ids: list[str]) -> None:
     """Give them up for lost, with no blame on their calls."""
-    tx.send("lose_leases", ids=ids, fate=Loss.NEVER_BEGAN.value)
+    _lose(tx, ids, Loss.NEVER_BEGAN)
 
 
-def retire(database: Database, worker: str, hung: Iterable[str] = ()) -> int:
+def retire(
+    database: Database, worker: str, hung: Iterable[str] = (), fate: Loss = Loss.CRASHED
+) -> int:
     """Forget a worker, and count the leases that it left. Those in `hung` timed out."""
     with database.write() as tx:
         tx.send("drop_worker", id=worker)
-        owned = [id for (id,) in tx.run("owned_leases", owner=worker)]
-        tx.send("lose_leases", ids=list(set(hung).intersection(owned)), fate=Loss.HUNG.value)
-        tx.send("lose_leases", ids=owned, fate=Loss.CRASHED.value)
-        return len(owned)
+        left = owned(tx, worker)
+        _lose(tx, list(set(hung).intersection(left)), Loss.HUNG)
+        _lose(tx, left, fate)
+        return len(left)
 
 
 def any_unconfirmed(database: Database, worker: str, queues: list[str], since: float) -> bool:
     """Whether a lease belongs to another worker that has not been heard from since then."""
     with database.read_indexed() as tx:
         return bool(tx.run("unconfirmed_leases", owner=worker, queues=queues, since=since))
+
+
+def decode_calls(calls: str) -> list[Batch]:
+    return list(map(decode_call, _decode_calls(calls).values()))
+
+
+def _lose(tx: Transaction, ids: list[str], fate: Loss) -> None:
+    if ids:
+        tx.send("lose_leases", ids=ids, fate=fate.value)
 
 
 def _stored(id: str, scope: str, fate: int | None, unmarked: bool, calls: str) -> Stored:

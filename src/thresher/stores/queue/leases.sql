@@ -55,9 +55,10 @@ UPDATE thresher_leases SET unmarked = NULL WHERE queue = :queue AND unmarked IS 
 SELECT 1 FROM thresher_leases WHERE queue = :queue AND ahead = 1 AND fate IS NULL LIMIT 1
 
 -- name: renew_worker
-INSERT INTO thresher_workers (id, host, pid, queues, started_at, seen_at, expires_at)
-VALUES (:id, :host, :pid, :queues, NOW(), NOW(), NOW() + :lease)
-ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, expires_at = excluded.expires_at
+INSERT INTO thresher_workers (id, host, pid, queues, phase, started_at, seen_at, expires_at)
+VALUES (:id, :host, :pid, :queues, :phase, NOW(), NOW(), NOW() + :lease)
+ON CONFLICT (id) DO UPDATE
+SET phase = excluded.phase, seen_at = excluded.seen_at, expires_at = excluded.expires_at
 
 -- name: from_the_future
 SELECT w.id, q.value FROM thresher_workers AS w, EACH(w.queues) AS q WHERE w.seen_at > NOW() + :margin
@@ -70,6 +71,7 @@ DELETE FROM thresher_workers WHERE id = :id
 -- name: drop_expired_workers
 -- A heartbeat from the future was written before the clock went back.
 DELETE FROM thresher_workers WHERE expires_at < NOW() OR seen_at - NOW() > expires_at - seen_at
+RETURNING id, phase
 
 -- name: in_first_term
 (NOW() BETWEEN began_at - (expires_at - began_at) AND expires_at)

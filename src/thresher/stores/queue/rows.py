@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import FRONT, Position, Row, Stub, position
+from thresher.core.policy.state import Role
 from thresher.stores.protocol import ExchangeTransaction, Transaction
 
 
@@ -16,6 +17,7 @@ class Line(NamedTuple):
     handler: AnyHandler
     priority: int
     scope: str
+    role: Role = Role.ALL  # of the worker that takes from it
 
     @property
     def where(self) -> dict[str, Any]:

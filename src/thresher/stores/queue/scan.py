@@ -88,6 +88,7 @@ def _parameters(policy: Policy, turn: Turn, state: QueueState, with_rows: bool) 
     return {
         "queue": handler.name,
         "priority": turn.priority,
+        "role": policy.mode.role.value,
         "size": handler.size,
         "max_weight": handler.max_weight and float(handler.max_weight),
         "ripe_before": state.now + 1 if never_counts else state.now - handler.max_wait,

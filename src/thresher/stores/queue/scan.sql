@@ -43,7 +43,7 @@ WHERE {is_ready} AND scope = s.scope AND seq NOT IN SET_OF(
 queue = :queue AND priority = :priority AND state = 'ready'
 
 -- name: batches_of_s
-FROM thresher_batches WHERE queue = :queue AND scope = s.scope AND priority = :priority
+FROM thresher_batches WHERE queue = :queue AND scope = s.scope AND {is_offered}
 
 -- name: any_batch
 (SELECT scope FROM thresher_batches WHERE queue = :queue ORDER BY scope LIMIT 1) IS NOT NULL

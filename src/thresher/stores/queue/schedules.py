@@ -78,6 +78,8 @@ def publish_tick(database: Database, timer: Timer, tick: float, drafts: Sequence
             "take_tick", key=timer.key, queues=timer.queues, tick=tick, following=following
         )
         queues = {queue for (queue,) in taken}
+        if dedupe_keys := [draft.dedupe_key for draft in drafts if draft.dedupe_key]:
+            tx.send("forget_handled_ticks", dedupe_keys=dedupe_keys)
         publish.insert(tx, [draft for draft in drafts if draft.queue in queues])
 
 

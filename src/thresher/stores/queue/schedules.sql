@@ -13,6 +13,10 @@ UPDATE thresher_schedules SET due_at = :following
 WHERE key = :key AND queue IN TEXTS(:queues) AND due_at <= :tick
 RETURNING queue
 
+-- name: forget_handled_ticks
+-- Under `skip_if_pending`, only a message that is still pending makes the next a repeat.
+DELETE FROM thresher_ids WHERE token IN TEXTS(:dedupe_keys) AND expires_at IS NOT NULL
+
 -- name: rewind_schedule
 UPDATE thresher_schedules SET due_at = :due_at WHERE key = :key AND due_at = :seen
 

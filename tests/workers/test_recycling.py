@@ -1,0 +1,124 @@
+"""Workers that are replaced, and what that must not cost."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.processes import eventually, is_running
+
+SHOP = """
+    kept = []
+
+    @thresher.handler(concurrency=1)
+    def mail(message: Mail, batch: thresher.BatchContext):
+        record("mailed", [message.n, batch.attempt])
+        {action}
+
+    @thresher.handler
+    def export(message: Export, batch: thresher.BatchContext):
+        record("began")
+        hold()
+        record("exported", [batch.attempt, batch.stopping])
+
+    app = thresher.App([mail, export])
+"""
+
+
+@pytest.mark.parametrize(
+    ("option", "action"),
+    [
+        ("--max-calls=3", ""),
+        ("--max-memory=200M", "kept.append(b'x' * 200 * 2**20)"),
+        ("--processes=1", "os.kill(os.getpid(), signal.SIGTERM); time.sleep(0.1)"),
+    ],
+)
+def test_recycling_loses_no_call_and_uses_no_attempt(shop, option, action):
+    shop.deploy(SHOP.format(action=action))
+    shop.publish("[Export(0)]")
+    shop.start(option)
+    first = shop.wait_for("began")
+    shop.publish("map(Mail, range(6))")
+    shop.wait_for("mailed", 6)  # while the first worker is still at its export
+    assert shop.values("mailed") == [[n, 1] for n in range(6)]
+    assert len(set(shop.pids("mailed"))) >= 3
+    shop.release()
+    assert shop.wait_for("exported") == first
+    assert shop.values("exported") == [[1, "SIGTERM" in action]]
+    eventually(lambda: not is_running(first))
+    assert "ERROR" not in shop.log
+
+
+def test_max_calls_is_exact_though_calls_are_leased_ahead(shop):
+    shop.deploy(SHOP.format(action=""))
+    shop.publish("map(Mail, range(250))")
+    result = shop.thresher("run", "--drain", "--max-calls", "100")
+    assert result.stdout == "250 handled, 0 dead, 0 discarded, 0 left\n"
+    pids = shop.pids("mailed")
+    assert max(map(pids.count, set(pids))) <= 100
+    assert len(set(pids)) <= 4
+
+
+def test_work_goes_on_under_a_limit_that_the_app_alone_exceeds(small_shop):
+    small_shop.deploy(SHOP.format(action=""))
+    small_shop.publish("map(Mail, range(3))")
+    assert small_shop.thresher("run", "--drain", "--max-memory=1K").stdout.startswith("3 handled")
+
+
+@pytest.mark.parametrize("option", ["--max-memory=512", "--max-memory=0M", "--max-calls=0"])
+def test_a_limit_that_makes_no_sense_is_refused(small_shop, option):
+    assert small_shop.thresher("run", option).returncode == 2
+
+
+def test_a_replaced_worker_takes_its_subprocesses_along_before_its_calls_run_again(shop):
+    shop.deploy("""
+        @thresher.handler(timeout=0.5, concurrency=1)
+        def export(message: Export):
+            lock = open("lock", "w")  # the subprocess inherits it, and holds it while it lives
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                record("children", "alone")
+            except BlockingIOError:
+                record("children", "beside another")
+            subprocess.run(["sleep", "600"], stdout=lock)
+
+        app = thresher.App([export])
+    """)
+    shop.publish("[Export(0)]")
+    shop.start()
+    shop.wait_for("children", 2)
+    assert shop.values("children")[:2] == ["alone", "alone"]
+
+
+def test_a_worker_whose_supervisor_is_killed_takes_its_subprocesses_along(small_shop):
+    small_shop.deploy("""
+        @thresher.handler
+        def export(message: Export):
+            child = subprocess.Popen(["sleep", "600"])
+            record("children", child.pid)
+            child.wait()
+
+        app = thresher.App([export])
+    """)
+    small_shop.publish("[Export(0)]")
+    supervisor = small_shop.start()
+    small_shop.wait_for("children")
+    supervisor.kill()
+    eventually(lambda: not is_running(small_shop.values("children")[0]))
+
+
+def test_ctrl_z_stops_the_workers_too(small_shop):
+    small_shop.deploy(SHOP.format(action=""))
+    supervisor = small_shop.start()
+    [worker] = eventually(small_shop.phases)
+
+    def state():
+        with open(f"/proc/{worker}/stat") as stat:
+            return stat.read().rpartition(") ")[2][0]
+
+    supervisor.send_signal(signal.SIGTSTP)
+    os.waitpid(supervisor.pid, os.WUNTRACED)
+    eventually(lambda: state() == "T")
+    supervisor.send_signal(signal.SIGCONT)
+    small_shop.publish("[Mail(0)]")
+    assert small_shop.wait_for("mailed") == worker
