@@ -5,7 +5,9 @@ import gzip
 import logging
 import sqlite3
 import tempfile
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -50,6 +52,16 @@ def track(flights: list[Flight], db: sqlite3.Connection) -> None:
     db.executemany("INSERT OR REPLACE INTO planes VALUES (?, ?)", last)
 
 
+@dataclass
+class Imported:
+    """Published once, when no flight is pending."""
+
+
+@thresher.handler
+def index(_: Imported, db: sqlite3.Connection) -> None:
+    db.execute("CREATE INDEX flights_planes ON flights (tailnum)")
+
+
 def read_flights():
     with gzip.open(Path(__file__).with_name("flights-2013-01.jsonl.gz")) as lines:
         return [msgspec.json.decode(line, type=Flight) for line in lines]
@@ -62,25 +74,31 @@ def run(database: Path) -> str:
 
     flights = read_flights()
     calls = Counter()
-    progress = Progress(console=Console(stderr=True))
-    bars = {name: progress.add_task(name, total=len(flights)) for name in ("load", "track")}
 
     @contextmanager
     def count(batch):
         calls[batch.handler] += 1
         yield
-        progress.advance(bars[batch.handler], len(batch.members))
 
-    app = thresher.App(
-        [load, track],
-        store=f"sqlite:///{database}",
-        middleware=[count],
-        on_dead_letter=lambda letter: progress.advance(bars[letter.handler]),
-    )
-    with progress, closing(app):
-        app.publish_many(flights)
-        app.drain(give_up=True)  # a one-off load: what fails alone is dead
-        dead = app.dead_letters.count()
+    app = thresher.App([load, track, index], store=f"sqlite:///{database}", middleware=[count])
+    with closing(app), ThreadPoolExecutor() as threads:
+        app.publish_many(flights, bundle=thresher.Bundle("january", then=Imported()))
+        draining = threads.submit(
+            app.drain, give_up=True
+        )  # a one-off load: what fails alone is dead
+        with Progress(console=Console(stderr=True)) as bars:
+            tasks = bars.add_task("handled"), bars.add_task("dead")
+
+            def draw(bundle):
+                for task, done in zip(tasks, (bundle.handled, bundle.dead), strict=True):
+                    bars.update(task, completed=done, total=bundle.total)
+
+            while not (january := app.bundles.get("january")).finished_at and not draining.done():
+                draw(january)
+                time.sleep(0.05)
+            draw(january)
+        draining.result()
+        dead = app.bundles.get("january").dead
 
     with closing(sqlite3.connect(database)) as db:
         [(loaded, miles)] = db.execute("SELECT count(*), sum(distance) FROM flights")
@@ -90,7 +108,7 @@ def run(database: Path) -> str:
         f"{loaded:,} loaded, {miles:,} miles\n"
         f"{dead:,} dead letters, the cancelled flights\n"
         f"{planes:,} planes\n"
-        f"{calls.total():,} handler calls: {calls['load']:,} to load, {calls['track']:,} to track"
+        f"{calls['load']:,} handler calls to load, {calls['track']:,} to track"
     )
 
 

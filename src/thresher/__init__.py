@@ -1,7 +1,9 @@
 """Durable batch message processing: one bad message costs one message, and an outage costs none."""
 
 from thresher.app import App
+from thresher.core.bundles import Bundle, BundleExists, Progress
 from thresher.core.context import BatchContext, Outcome
+from thresher.core.endings import Ended
 from thresher.core.errors import ConfigError, MessageError, RequestFailed, StoreError, ThresherError
 from thresher.core.handlers import Handler, batch, handler
 from thresher.core.limits import Limit
@@ -16,10 +18,13 @@ from thresher.worker.totals import Drained
 __all__ = [
     "App",
     "BatchContext",
+    "Bundle",
+    "BundleExists",
     "ConfigError",
     "Cron",
     "DeadLetter",
     "Drained",
+    "Ended",
     "Envelope",
     "Every",
     "Handler",
@@ -31,6 +36,7 @@ __all__ = [
     "PendingMessage",
     "Poison",
     "Probe",
+    "Progress",
     "QueueStatus",
     "RequestFailed",
     "RetryLater",

@@ -9,16 +9,21 @@ from contextlib import (
     ExitStack,
     asynccontextmanager,
 )
-from datetime import datetime
+from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
+from thresher.bundles import Bundles
+from thresher.core.bundles import Bundle
+from thresher.core.endings import Recording
 from thresher.core.errors import ConfigError
 from thresher.core.handlers import AnyHandler, Handler, check_count, check_max_attempts
 from thresher.core.intake import intakes_for
 from thresher.core.keys import encode_key
+from thresher.core.letter_copies import copies_of, with_letters_decoded
 from thresher.core.letters import Hook
 from thresher.core.limits import check_one_meaning
-from thresher.core.messages import Headers, PerMessage, PublishOptions
+from thresher.core.messages import DeadLetter, Headers, PerMessage, PublishOptions
 from thresher.core.policy.state import Mode
 from thresher.core.requests import make_request
 from thresher.core.routing import Router
@@ -28,6 +33,7 @@ from thresher.core.sources import Source
 from thresher.core.times import Duration, seconds
 from thresher.dead_letters import DeadLetters
 from thresher.filters import check_target
+from thresher.history import History
 from thresher.integrations.connections import publish_in, publish_in_async
 from thresher.messages import Messages
 from thresher.runtime import Names, Runtime
@@ -58,8 +64,9 @@ class App:
         schedules: Iterable[Schedule] = (),
         max_attempts: int | None = None,
         threads: int = 32,
+        history: Duration = timedelta(days=1),
     ) -> None:
-        self.handlers = _by_name(handlers)
+        self.handlers = with_letters_decoded(_by_name(handlers))
         _functions(
             filter(None, [lifespan, on_dead_letter]), "lifespan and on_dead_letter are functions"
         )
@@ -79,9 +86,18 @@ class App:
             timers=timers_for(schedules, router),
             max_attempts=check_max_attempts(max_attempts),
             threads=check_count(threads, "threads"),
+            recording=Recording(
+                seconds(history, "history"),
+                keeps_keys=on_dead_letter is None,
+                copies_of=partial(copies_of, self.handlers)
+                if DeadLetter in router.classes
+                else None,
+            ),
         )
         self.dead_letters = DeadLetters(self.runtime)
         self.messages = Messages(self.runtime)
+        self.history = History(self.runtime)
+        self.bundles = Bundles(self.runtime)
 
     def publish(
         self,
@@ -148,18 +164,21 @@ class App:
         expires_in: Duration | None = None,
         headers: PerMessage[Headers] = None,
         connection: Any = None,
+        bundle: Bundle | None = None,
     ) -> list[str]:
         """Store all of the messages or none, and return their ids.
 
-        `tenant`, `id` and `headers` may be functions of the message.
+        `tenant`, `id` and `headers` may be functions of the message. A `bundle` follows them, and
+        all that they lead to, until nothing of it is pending.
         """
         options = PublishOptions(tenant, id, delay, at, priority, expires_in, headers)
         with self.runtime.around_publish(None):
             ids: list[str] = []
+            new, options = self.runtime.router.bundle(bundle, options)
             chunks = self.runtime.chunks(messages, options, ids)
             joined = self.runtime.open().to_join(connection)
             self.runtime.publish_chunks(
-                chunks, joined, listed=isinstance(messages, list | tuple) and id is None
+                chunks, new, joined, listed=isinstance(messages, list | tuple) and id is None
             )
         return ids
 
@@ -175,18 +194,20 @@ class App:
         expires_in: Duration | None = None,
         headers: PerMessage[Headers] = None,
         connection: Any = None,
+        bundle: Bundle | None = None,
     ) -> list[str]:
         """As `publish_many`. The iterable is read on a thread."""
         options = PublishOptions(tenant, id, delay, at, priority, expires_in, headers)
         with self.runtime.around_publish(None):
             ids: list[str] = []
+            new, options = self.runtime.router.bundle(bundle, options)
             chunks = self.runtime.chunks(messages, options, ids)
             if (joined := await self.runtime.open().to_join_async(connection)) is None:
-                await asyncio.to_thread(self.runtime.publish_chunks, chunks)
+                await asyncio.to_thread(self.runtime.publish_chunks, chunks, new)
                 return ids
             with ExitStack() as stack:
                 ready = await asyncio.to_thread(stack.enter_context, spooled(chunks))
-                await publish_in_async(self.runtime.database, joined, ready)
+                await publish_in_async(self.runtime.database, joined, ready, new)
         return ids
 
     def request(

@@ -10,7 +10,7 @@ from thresher.core.errors import ConfigError, MessageError
 from thresher.core.handlers import AnyHandler
 from thresher.core.letters import to_letter
 from thresher.core.messages import DeadLetter, DeadRow, Draft
-from thresher.filters import Progress, check_filters, total
+from thresher.filters import OnStep, check_filters, total
 from thresher.runtime import Runtime
 from thresher.stores.admin import dead
 from thresher.stores.admin.replay import Redraft, replay
@@ -23,6 +23,8 @@ class Filters(TypedDict, total=False):
     tenant: str | None
     error_type: str | type[BaseException] | None
     ids: Iterable[str] | None
+    key: object
+    bundle: str | None
     since: datetime | None
     until: datetime | None
 
@@ -45,7 +47,7 @@ class DeadLetters:
         message: object = None,
         force: bool = False,
         dry_run: bool = False,
-        progress: Progress | None = None,
+        progress: OnStep | None = None,
         **filters: Unpack[Filters],
     ) -> int:
         """Queue the matching letters as newly published, under their own ids.
@@ -64,7 +66,7 @@ class DeadLetters:
         steps = replay(runtime.database, given, runtime.handlers, redraft, force, dry_run)
         return total(steps, progress)
 
-    def discard(self, *, progress: Progress | None = None, **filters: Unpack[Filters]) -> int:
+    def discard(self, *, progress: OnStep | None = None, **filters: Unpack[Filters]) -> int:
         """Delete the matching letters for good."""
         return total(dead.discard(self._runtime.database, checked(filters)), progress)
 

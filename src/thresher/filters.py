@@ -3,15 +3,16 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+from thresher.core.bundles import Bundle, mark_of
 from thresher.core.errors import ConfigError, storable
 from thresher.core.handlers import AnyHandler, Handler
-from thresher.core.keys import decode_scope
+from thresher.core.keys import TypedKey, decode_scope, encode_key
 from thresher.core.routing import tenant_scope
 from thresher.core.times import to_timestamp
 from thresher.runtime import Runtime
 from thresher.stores.admin.status import read_status
 
-Progress = Callable[[int], object]
+OnStep = Callable[[int], object]
 
 
 def check_filters(filters: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -28,6 +29,12 @@ def check_filters(filters: Mapping[str, Any], known: Collection[str]) -> dict[st
         elif name == "ids":
             checked[name] = [value] if isinstance(value, str) else list(map(str, value))
             _check_text(name, "".join(checked[name]))
+        elif name == "key":
+            checked[name] = (
+                value.spellings() if isinstance(value, TypedKey) else [encode_key(value)]
+            )
+        elif name == "bundle":
+            checked[name] = mark_of(value.id if isinstance(value, Bundle) else str(value))
         elif isinstance(value, Handler):
             checked[name] = value.name
         else:
@@ -54,7 +61,7 @@ def check_target(
     return name, decode_scope(tenant_scope(tenant))[0]
 
 
-def total(steps: Iterable[int], progress: Progress | None) -> int:
+def total(steps: Iterable[int], progress: OnStep | None) -> int:
     done = 0
     for count in steps:
         done += count

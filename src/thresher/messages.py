@@ -13,11 +13,11 @@ from typing import Any, TypedDict, Unpack, get_args
 from thresher.core.codec import decode_headers
 from thresher.core.errors import ConfigError, DecodeError, ThresherError
 from thresher.core.handlers import AnyHandler
-from thresher.core.keys import decode_scope
+from thresher.core.keys import decode_key, decode_scope
 from thresher.core.letters import apply_hook
 from thresher.core.messages import DeadLetter, DeadRow
 from thresher.core.times import to_datetime
-from thresher.filters import Progress, check_filters, total
+from thresher.filters import OnStep, check_filters, total
 from thresher.runtime import Runtime
 from thresher.stores.admin import pending, steering
 from thresher.stores.admin.pending import MessageState
@@ -50,6 +50,7 @@ class PendingMessage:
     suspect: bool  # it has failed alone, and not just in a batch
     dead_at: datetime | None  # when a suspect will be dead, if nothing changes
     ref: str  # names it in the store, where an id may repeat
+    key: Any = None
 
 
 class Filters(TypedDict, total=False):
@@ -60,6 +61,8 @@ class Filters(TypedDict, total=False):
     state: MessageState | None
     error_type: str | type[BaseException] | None
     ids: Iterable[str] | None
+    key: object
+    bundle: str | None
     suspect: bool | None
     since: datetime | None
     until: datetime | None
@@ -90,21 +93,19 @@ class Messages:
         return pending.count(self._runtime.database, checked(filters))
 
     def discard(
-        self, *, dry_run: bool = False, progress: Progress | None = None, **filters: Unpack[Filters]
+        self, *, dry_run: bool = False, progress: OnStep | None = None, **filters: Unpack[Filters]
     ) -> int:
         """Delete the matching messages for good. Their ids may be published again at once."""
-        return self._act(
-            partial(steering.discard, self._runtime.database), filters, dry_run, progress
-        )
+        return self._act(partial(discard_steps, self._runtime), filters, dry_run, progress)
 
     def dead_letter(
-        self, *, dry_run: bool = False, progress: Progress | None = None, **filters: Unpack[Filters]
+        self, *, dry_run: bool = False, progress: OnStep | None = None, **filters: Unpack[Filters]
     ) -> int:
         """Give up on the matching messages. Each goes through `on_dead_letter`, in this process."""
         return self._act(partial(dead_letter_steps, self._runtime), filters, dry_run, progress)
 
     def retry(
-        self, *, dry_run: bool = False, progress: Progress | None = None, **filters: Unpack[Filters]
+        self, *, dry_run: bool = False, progress: OnStep | None = None, **filters: Unpack[Filters]
     ) -> int:
         """End their delays and backoffs. A pause by hand, `max_wait`, debounce and limits stand."""
         return self._act(
@@ -116,7 +117,7 @@ class Messages:
         action: Callable[[pending.Selection], Iterator[int]],
         filters: Filters,
         dry_run: bool,
-        progress: Progress | None,
+        progress: OnStep | None,
     ) -> int:
         if not (given := checked(filters)):
             raise ConfigError(
@@ -142,7 +143,7 @@ class Messages:
             message=message,
             body=contents.body,
             headers=decode_headers(contents.headers),
-            attempts=contents.attempts,
+            attempts=row.attempts,
             sent_at=to_datetime(row.sent_at),
             failing_since=_moment(contents.first_failed_at),
             next_try=_moment(next_try),
@@ -152,7 +153,12 @@ class Messages:
             suspect=row.is_suspect,
             dead_at=_moment(row.batch.dead_at if row.batch and row.is_suspect else None),
             ref=row.ref,
+            key=decode_key(row.key) if keeps_text else None,
         )
+
+
+def discard_steps(runtime: Runtime, chosen: pending.Selection) -> Iterator[int]:
+    return steering.discard(runtime.database, chosen, runtime.recording)
 
 
 def dead_letter_steps(runtime: Runtime, chosen: pending.Selection) -> Iterator[int]:
@@ -173,7 +179,9 @@ def dead_letter_steps(runtime: Runtime, chosen: pending.Selection) -> Iterator[i
                 "this stopped, and that message is still pending. Fix the hook, or discard it."
             ) from error
 
-        yield from steering.dead_letter(runtime.database, chosen, handlers, through_hook)
+        yield from steering.dead_letter(
+            runtime.database, chosen, runtime.recording, handlers, through_hook
+        )
 
 
 def checked(filters: Filters) -> pending.Filters:

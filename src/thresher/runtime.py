@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from thresher.clock import Clock
+from thresher.core.bundles import NewBundle
+from thresher.core.endings import Recording
 from thresher.core.errors import ConfigError, DecodeError
 from thresher.core.handlers import AnyHandler, Handler, Lifespan
 from thresher.core.intake import RAW, Intake, take_again
@@ -28,8 +30,8 @@ from thresher.stores.protocol import Database
 from thresher.stores.queue.committer import Committer
 from thresher.stores.queue.publish import spooled
 from thresher.stores.store import Store
+from thresher.worker.charts import Charts
 from thresher.worker.context import Middleware, WorkerContext
-from thresher.worker.history import History
 from thresher.worker.observer import Observer
 from thresher.worker.session import Session, lifespans, working
 
@@ -80,6 +82,7 @@ class Runtime:
     timers: Sequence[Timer]
     max_attempts: int | None
     threads: int
+    recording: Recording
     clock: Clock = field(default_factory=Clock)
     observers: list[Observer] = field(default_factory=list)
     # Telemetry replaces this. It is given the message's class, or None for many messages.
@@ -151,17 +154,15 @@ class Runtime:
         self, messages: Iterable[object], options: PublishOptions, ids: list[str] | None = None
     ) -> Iterator[list[Draft]]:
         """`Router.chunks`, for arguments that a user has given."""
-        if isinstance(options.id, str):
-            raise ConfigError(
-                "With one id for all, only the first message would be stored. Give publish_many a "
-                "function of the message, as in id=lambda m: m.order_id."
-            )
-        if not isinstance(messages, Iterable) or type(messages) in self.router.classes:
-            raise ConfigError("publish_many takes an iterable of messages. Use publish for one.")
+        self.router.check_many(messages, options)
         return self.router.chunks(messages, options, ids)
 
     def publish_chunks(
-        self, chunks: Iterator[list[Draft]], connection: Any = None, listed: bool = False
+        self,
+        chunks: Iterator[list[Draft]],
+        bundle: NewBundle | None = None,
+        connection: Any = None,
+        listed: bool = False,
     ) -> int:
         """Gives the number of drafts that were repeats. With a `connection`, none is counted."""
         repeats: list[int] = []
@@ -170,9 +171,9 @@ class Runtime:
         overlap = listed and connection is None and not store.database.one_writer
         with spooled(chunks, needed=not overlap) as ready:
             if connection is None:
-                store.publish(ready, repeats=repeats)
+                store.publish(ready, repeats=repeats, bundle=bundle)
             else:
-                publish_in(store.database, connection, ready)
+                publish_in(store.database, connection, ready, bundle)
         return sum(repeats)
 
     def redraft(self, row: DeadRow) -> Draft | None:
@@ -180,6 +181,7 @@ class Runtime:
         draft = Draft(
             row.queue, row.scope, row.id, row.kind, row.body, row.key,
             headers=row.headers, sent_at=row.sent_at, priority=row.priority, version=row.version,
+            bundles=row.bundles,
         )  # fmt: skip
         handler = self.handlers.get(row.queue)
         if row.kind.startswith(RAW):
@@ -224,10 +226,11 @@ class Runtime:
             middleware=self.middleware,
             hook=self.hook,
             threads=self.threads,
+            recording=self.recording,
             awaited=self._awaited,
             intakes=[i for i in self.intakes if publishes and not queues.isdisjoint(i.handlers)],
             timers=self.timers if publishes else (),
-            observers=[History(queues), *self.observers, *observers],
+            observers=[Charts(queues), *self.observers, *observers],
             mode=mode,
         )
 

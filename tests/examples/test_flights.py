@@ -18,9 +18,12 @@ def test_january_loads_less_exactly_its_cancelled_flights(project):
         "3,148 planes",
     ):
         assert figure in result.stdout
-    assert int(re.search(r"([\d,]+) to load", result.stdout)[1].replace(",", "")) <= 2500
+    assert (
+        int(re.search(r"([\d,]+) handler calls to load", result.stdout)[1].replace(",", "")) <= 2500
+    )
     with closing(sqlite3.connect(project.path / "flights.db")) as db:
         assert db.execute("SELECT sum(last_flight) FROM planes").fetchone() == (65_091_325,)
+        assert db.execute("SELECT 1 FROM sqlite_schema WHERE name = 'flights_planes'").fetchall()
         dead = "SELECT CAST(body AS TEXT) ->> '{}' AS value FROM thresher_dead"
         assert db.execute(dead.format("dep_delay")).fetchall() == [(None,)] * 521
         everything = f"SELECT origin AS value FROM flights UNION ALL {dead.format('origin')}"

@@ -10,6 +10,7 @@ import pytest
 
 import thresher
 from tests.support import own, postgres
+from tests.support.messages import Job, Spy
 from tests.support.processes import eventually
 from tests.support.servers import pgbouncer
 from tests.support.working import working
@@ -268,3 +269,15 @@ def test_shutdown_ends_while_the_server_is_away(server, open_app, impatient, tod
     server.start()
     todays_clock.advance(600)  # the lease that could not be released has run out
     assert open_app(url, file, clock=todays_clock).drain() == thresher.Drained(handled=1)
+
+
+def test_a_drain_ends_though_a_look_at_its_queues_outlasts_the_polls(open_app, postgres_url):
+    """Each queue has a paused message, so each look takes a thread and several round trips."""
+    spies = [Spy(name=f"h{n}", max_wait=0) for n in range(12)]
+    app = open_app(postgres_url, *[spy.handler for spy in spies])
+    app.publish(Job(0), tenant="paused")
+    for name in app.handlers:
+        app.pause(name, "paused")
+    app.publish(Job(1))
+    app.runtime.database.poll_interval = lambda idle_for: 0
+    assert app.drain() == thresher.Drained(handled=12, left=12)

@@ -5,7 +5,7 @@ from thresher.core.policy.state import Kind
 from thresher.stores.admin import pausing
 from thresher.stores.admin.status import troubled_scopes
 
-STATES = ("waiting", "running", "retrying", "scheduled")
+STATES = ("waiting", "running", "retrying", "scheduled", "deferred")
 
 
 class OperatedWorld(World):

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.simulation.bundles import BundleWorld
 from tests.simulation.operator import OperatedWorld
 from tests.simulation.quiet import QuietWorld
 from tests.simulation.troubled import TroubledWorld
@@ -53,3 +54,9 @@ def test_an_operator_loses_doubles_and_blocks_nothing(group):
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_few_tries_in_quiet_queues(group):
     play(QuietWorld, group, 100, 3_000)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_every_message_and_bundle_ends_once_and_never_early(group):
+    play(BundleWorld, group, 40, 2_000)

@@ -31,7 +31,8 @@ START = 1e9
 
 _WHAT_WAITS = """SELECT
     EXISTS (SELECT 1 FROM thresher_leases),
-    EXISTS (SELECT 1 FROM thresher_messages WHERE wake_at IS NOT NULL AND state <> 'blocked'),
+    EXISTS (SELECT 1 FROM thresher_messages WHERE wake_at IS NOT NULL AND state <> 'blocked')
+        OR EXISTS (SELECT 1 FROM thresher_batches WHERE deferred IS NOT NULL),
     EXISTS (SELECT 1 FROM thresher_messages WHERE state = 'scheduled'),
     EXISTS (SELECT 1 FROM thresher_batches WHERE state = 'suspect'),
     EXISTS (SELECT 1 FROM thresher_batches WHERE batch LIKE '%"crashes":%')
@@ -88,6 +89,7 @@ class World:
         self.poison_rate = random.choice([0, 0.02, 0.1])
         self.flake_rate = random.choice([0, 0, 0, 0.2])
         self.detours = random.random() < 0.3  # the handler uses RetryLater and Outcome.retry
+        self.defers = self.detours and seed % 2
         self.outages_left = self.outages = random.choice([0, 1, 1, 1, 3])
         self.outage_until = 0
         self.groups = random.choice([[None], [None], [None, 1, 2]])
@@ -158,6 +160,7 @@ class World:
         self.check_ledger()
         self.check_the_dead()
         self.check_writes()
+        self.check_history()
         self.tries.check()
         assert len(self.fates) == len(self.messages) > 0
 
@@ -231,7 +234,7 @@ class World:
 
     def deploy(self):
         """Workers that start from now on have other options. The old ones go on beside them."""
-        app = thresher.App([self._make_handler()], store="memory://", lease=LEASE)
+        app = thresher.App([self._make_handler()], store="memory://", lease=LEASE, history=1e10)
         app.runtime.clock = self.clock
         app.runtime.observers.append(self.tries)
         if old := self.app:
@@ -294,6 +297,7 @@ class World:
         """With no more misfortunes, every message must reach its end."""
         self.frozen.clear()
         self.flake_rate, self.detours, self.crashes_after_commit = 0, False, 0
+        self.defers = False
         if self.clock.ahead:
             self.jump()
         self._pass_time(max(0, self.outage_until - self.clock.monotonic()))
@@ -325,6 +329,13 @@ class World:
         assert sorted(stored) == sorted(self.pending), "lost or doubled"
         assert sorted(self._numbers("id", "thresher_dead")) == sorted(self.dead)
         return dropped
+
+    def check_history(self):
+        ended = [(int(one.id), one.fate) for one in self.app.history.find()]
+        fates = {n: fate for n, fate in self.fates.items() if fate != "lost in a restore"}
+        assert sorted(n for n, _ in ended) == sorted(fates), "an ending is lost or doubled"
+        for n, fate in ended:  # a message may be both of these
+            assert fate == fates[n] or {fate, fates[n]} == {"expired", "outdated"}
 
     def check_writes(self):
         assert self._numbers("n", "written") == self.written, "a write was lost or doubled"
@@ -495,7 +506,12 @@ class World:
             bad = [item for item in items if any(message.fault for message in _parts(item))]
             if bad and not self.reports:
                 raise self.error("poison")
-            if self.detours and random.random() < 0.3:
+            if self.defers and not bad and random.random() < 0.2:
+                self.excused.update(self.messages if self.outages else ())
+                self.put_off.update(_given(items))
+                self.tries.options_changed = True  # a deferral is no failure, and has its own delay
+                outcome.defer(random.choice([0, 20]), "job")
+            elif self.detours and random.random() < 0.3:
                 self.excused.update(self.messages if self.outages else ())
                 for item in random.choices(items, k=3):
                     outcome.retry(item, delay := random.choice([None, 0, 20]))

@@ -22,3 +22,8 @@ def run(url, *statements):
             rows = cursor.fetchall() if cursor.description else None
         connection.commit()
     return rows
+
+
+def connection_type(url):
+    """The annotation with which a handler asks this store for its connection."""
+    return psycopg.Connection if url.startswith("postgres") else sqlite3.Connection

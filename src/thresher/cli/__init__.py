@@ -4,7 +4,18 @@ from typing import Any
 
 import click
 
-from thresher.cli import control, dashboard, dead, messages, migrate, publish, run, status
+from thresher.cli import (
+    bundles,
+    control,
+    dashboard,
+    dead,
+    history,
+    messages,
+    migrate,
+    publish,
+    run,
+    status,
+)
 from thresher.core.errors import ThresherError, printable
 
 
@@ -29,6 +40,8 @@ main.add_command(run.run)
 main.add_command(status.status)
 main.add_command(messages.messages)
 main.add_command(dead.dead)
+main.add_command(history.history)
+main.add_command(bundles.bundles)
 main.add_command(publish.publish)
 main.add_command(control.pause)
 main.add_command(control.resume)

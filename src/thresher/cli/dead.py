@@ -15,6 +15,7 @@ from thresher.cli.selection import (
     commands,
     confirm,
     dry_run_option,
+    error_type_option,
     print_in_full,
     select,
     show_each,
@@ -39,7 +40,7 @@ def dead() -> None:
     """List, show, replay and discard dead letters."""
 
 
-_command = commands(dead, "Failed")
+_command = commands(dead, "Failed", error_type_option)
 
 
 def _select(**selection: Any) -> tuple[App, Filters]:

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import click
 
 from thresher.app import App
+from thresher.cli import history
 from thresher.cli.output import cell, console, report, table, to_json
 from thresher.cli.selection import (
     body_fields,
     commands,
     confirm,
     dry_run_option,
+    error_type_option,
     filter_option,
     print_in_full,
     select,
@@ -24,8 +26,9 @@ from thresher.cli.selection import (
     yes_option,
 )
 from thresher.core.display import STILL_HOLDS, body_text, counted, due, lines, stamp
+from thresher.core.keys import encode_key, show_key
 from thresher.core.times import to_datetime
-from thresher.messages import STATES, PendingMessage, checked, dead_letter_steps
+from thresher.messages import STATES, PendingMessage, checked, dead_letter_steps, discard_steps
 from thresher.stores.admin import pending, steering
 from thresher.stores.admin.pending import Group, Selection
 
@@ -43,6 +46,7 @@ _command = commands(
     "Sent",
     filter_option("--state", type=click.Choice(STATES), help="Only those in this state."),
     click.option("--suspect", is_flag=True, help="Only those that fail alone."),
+    error_type_option,
 )
 
 
@@ -113,12 +117,16 @@ def _now(app: App) -> datetime:
     "--limit", type=click.IntRange(1, 2**31), help="How many: the oldest 1, or all with an ID."
 )
 def show(as_json: bool, limit: int | None, **selection: Any) -> None:
-    """Show pending messages in full, oldest first."""
+    """Show pending messages in full, oldest first, or how those with an ID ended."""
     app, filters = _select(**selection)
     found = islice(app.messages.find(**filters), limit or (None if filters["ids"] else 1))
     hidden = app.runtime.hook is not None
-    if not show_each(found, as_json, partial(_fields, hidden), partial(_print, hidden, _now(app))):
+    shown = show_each(found, as_json, partial(_fields, hidden), partial(_print, hidden, _now(app)))
+    ended = [] if as_json else history.sentences(app, filters["ids"])
+    if not shown and (not ended or app.messages.count(ids=filters["ids"])):
         raise _no_match(app, filters["ids"])
+    for sentence in ended:
+        console().print(cell(sentence, limit=2_000))
 
 
 def _fields(hidden: bool, message: PendingMessage) -> dict[str, object]:
@@ -140,6 +148,7 @@ def _print(hidden: bool, now: datetime, message: PendingMessage) -> None:
         ("Id", message.id),
         ("Handler", message.handler),
         ("Tenant", message.tenant),
+        ("Key", show_key(encode_key(message.key))),
         ("State", f"{message.state}, a suspect" if message.suspect else message.state),
         ("Sent", stamp(message.sent_at)),
         ("Calls", f"{message.attempts:,}"),
@@ -157,10 +166,12 @@ def _no_match(app: App, ids: list[str] | None) -> click.ClickException:
     hint = "`thresher messages list` shows them all."
     if ids and app.messages.count(ids=ids):
         hint = "That id is pending, but the other filters leave it out."
-    elif ids and app.dead_letters.count(ids=ids):
-        hint = "That id is a dead letter: see `thresher dead show`."
     elif ids:
-        hint = "That id is not in the store: it was handled, discarded or never published."
+        hints = history.sentences(app, ids)
+        hints += ["That id is a dead letter: see `thresher dead show`."] * bool(
+            app.dead_letters.count(ids=ids)
+        )
+        hint = " ".join(hints) or "That id was never published, or ended before the history begins."
     return click.ClickException(f"No pending message matches. {hint}")
 
 
@@ -172,7 +183,7 @@ class _Action(NamedTuple):
 
 
 _DISCARD = _Action(
-    "discard", "Discarding", "discarded", lambda app, s: steering.discard(app.runtime.database, s)
+    "discard", "Discarding", "discarded", lambda app, s: discard_steps(app.runtime, s)
 )
 _DEAD_LETTER = _Action(
     "dead-letter", "Giving up", "dead-lettered", lambda app, s: dead_letter_steps(app.runtime, s)

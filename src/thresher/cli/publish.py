@@ -8,10 +8,20 @@ from typing import BinaryIO
 import click
 
 from thresher.app import App
-from thresher.cli.arguments import AppCommand, InputFile, duration, json_option, no_such, open_app
+from thresher.cli import bundles
+from thresher.cli.arguments import (
+    AppCommand,
+    InputFile,
+    duration,
+    json_option,
+    no_such,
+    open_app,
+    text,
+)
 from thresher.cli.loading import app_argument, describe
 from thresher.cli.message_file import MessageFile
 from thresher.cli.output import progress_bar, report
+from thresher.core.bundles import Bundle
 from thresher.core.codec import codec_for
 from thresher.core.display import counted
 from thresher.core.errors import ConfigError, MessageError
@@ -44,6 +54,10 @@ def _time(value: str) -> datetime:
 @click.option("--priority", type=int, default=0, help="Higher goes first. Use -1 for a backfill.")
 @click.option("--expires-in", type=duration, metavar="DURATION", help="Discard them after this.")
 @click.option("--header", type=_header, metavar="NAME=VALUE", multiple=True, help="May repeat.")
+@click.option(
+    "--bundle", type=text, metavar="ID", help="Make them a bundle, whose end can be awaited."
+)
+@click.option("--wait", is_flag=True, help="With --bundle: wait until nothing of it is pending.")
 @json_option
 def publish(
     spec: str,
@@ -56,6 +70,8 @@ def publish(
     priority: int,
     expires_in: float | None,
     header: tuple[tuple[str, str], ...],
+    bundle: str | None,
+    wait: bool,
     as_json: bool,
 ) -> None:
     """Publish CLASS messages from FILE, or from standard input.
@@ -63,6 +79,8 @@ def publish(
     It holds JSON Lines or one JSON array, and may be gzipped. If any message is bad, nothing is
     stored.
     """
+    if wait and bundle is None:
+        raise click.UsageError("--wait needs --bundle.")
     app = open_app(spec)
     cls = _find_class(app, name)
     if app.runtime.database.name == "memory://":
@@ -75,14 +93,22 @@ def publish(
     with progress_bar("Reading", reader.size) as update, app.runtime.around_publish(None):
         id = partial(_id_of, id_field) if id_field else None
         options = PublishOptions(tenant, id, delay, at, priority, expires_in, dict(header))
+        new, options = app.runtime.router.bundle(
+            None if bundle is None else Bundle(bundle), options
+        )
         chunks = app.runtime.chunks(reader, options)
-        copies = app.runtime.publish_chunks(_naming_the_place(reader, chunks, update))
+        copies = app.runtime.publish_chunks(_naming_the_place(reader, chunks, update), new)
     repeats = copies // len(app.runtime.router.handlers_of(cls))
     published = reader.count - repeats
     sentence = f"Published {counted(published, f'{cls.__name__} message')}."
     if repeats:
         sentence += f" Ignored {counted(repeats, 'repeat')} of an id."
-    report(as_json, sentence, published=published, repeats=repeats)
+    ended = {}
+    if wait and bundle is not None:
+        click.echo(f"{sentence} Waiting for the workers. Ctrl-C withdraws nothing.", err=True)
+        progress = bundles.watch(app, bundle, None)
+        sentence, ended = bundles.describe(bundle, progress), {"bundle": progress}
+    report(as_json, sentence, published=published, repeats=repeats, **ended)
 
 
 def _find_class(app: App, name: str) -> type:

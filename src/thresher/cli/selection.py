@@ -1,4 +1,4 @@
-"""What `thresher dead` and `thresher messages` share: filters, questions, and a message in full."""
+"""What the commands on messages share: filters, questions, and a message in full."""
 
 import base64
 import sys
@@ -14,6 +14,7 @@ from thresher.app import App
 from thresher.cli.arguments import AppCommand, json_option, moment, no_such, open_app, text
 from thresher.cli.loading import app_argument
 from thresher.cli.output import cell, console, progress_bar, table, to_json
+from thresher.core.keys import TypedKey
 
 T = TypeVar("T")
 Function = Callable[..., None]
@@ -31,7 +32,14 @@ def _once(context: click.Context, option: click.Parameter, values: tuple[Any, ..
     return values[0] if values else None
 
 
+def _key(value: str) -> TypedKey:
+    return TypedKey(text(value))
+
+
 filter_option = partial(click.option, multiple=True, callback=_once)
+error_type_option = filter_option(
+    "--error-type", type=text, help="Only this class of error, as in KeyError."
+)
 
 
 def commands(
@@ -43,8 +51,9 @@ def commands(
         click.argument("named", metavar="[ID]...", nargs=-1, type=text),
         filter_option("--handler", type=text, help="Only this handler's."),
         filter_option("--tenant", type=text, help="Only this tenant's."),
+        filter_option("--key", type=_key, metavar="KEY", help="Only those with this key."),
+        filter_option("--bundle", type=text, metavar="ID", help="Only this bundle's."),
         *more,
-        filter_option("--error-type", type=text, help="Only this class of error, as in KeyError."),
         click.option(
             "--id", "ids", type=text, multiple=True, help="Only this message. May repeat."
         ),

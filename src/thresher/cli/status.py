@@ -176,7 +176,8 @@ def _counts(queues: Mapping[str, QueueStatus]) -> Table:
         counts.add_row(
             cell(name),
             cell(queue.state, _STYLES[queue.state]),
-            *map(cell, (queue.waiting, queue.running, queue.retrying, queue.scheduled)),
+            *map(cell, (queue.waiting, queue.running, queue.retrying)),
+            cell(queue.scheduled + queue.deferred),
             cell(queue.dead, "red"),
             cell(None if queue.oldest_age is None else span(queue.oldest_age)),
             cell(sum(worker.phase is Phase.WORKING for worker in queue.workers)),
@@ -200,6 +201,9 @@ def _notes(name: str, queue: QueueStatus, now: datetime) -> Iterator[Text]:
         yield cell(f"{name} has {counted(more, 'more scope')} in trouble. See --json.")
     for wait in queue.waits:
         yield cell(f"{name}: {waits.describe(wait, now)}")
+    if queue.deferred_since:
+        deferred = counted(queue.deferred, "deferred message")
+        yield cell(f"{name} has {deferred}, the first since {stamp(queue.deferred_since)}.")
     if queue.unattended:
         yield cell(f"{_no_worker(name, queue)} Use `thresher run`.", "yellow")
     if queue.dead_at:

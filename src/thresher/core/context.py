@@ -1,19 +1,31 @@
 """What a handler can ask for beside its items: `BatchContext` and `Outcome`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from msgspec import Struct
 from typing_extensions import TypeVar
 
-from thresher.core.errors import ThresherError
+from thresher.core.bundles import Bundle, NewBundle
+from thresher.core.errors import ThresherError, error_text
 from thresher.core.limits import MAX_COUNT
-from thresher.core.messages import Draft, Envelope, PublishOptions
+from thresher.core.messages import Draft, Envelope, PerMessage, PublishOptions
 from thresher.core.rules import Death, Said
 from thresher.core.times import Duration, seconds, shown
 
+if TYPE_CHECKING:
+    from thresher.core.routing import Router
+
+MAX_CHECKPOINT = 2**20
+_DEFERS_ALL = (
+    "Outcome.defer puts all of a call's items aside, so none can be given a fate in that call. "
+    "Do that when they come back."
+)
+
+T = TypeVar("T")
 Message = TypeVar("Message", default=Any)
 State = TypeVar("State", default=Any)
 
@@ -35,6 +47,7 @@ class BatchContext(Generic[Message, State]):
     state: State
     _members: Callable[[], tuple[Envelope[Message], ...]] = field(repr=False, compare=False)
     _stopping: Callable[[], bool] = field(default=bool, repr=False, compare=False)
+    checkpoint: Any = None  # what `Outcome.defer` was last given
 
     @property
     def stopping(self) -> bool:
@@ -67,12 +80,19 @@ class Items:
         return self._positions[id(item)]
 
 
+class FollowUps(Struct, gc=False):
+    parent: list[int]  # its positions, or none for the whole call
+    drafts: list[Draft]
+    bundle: NewBundle | None = None
+
+
 class Told(Struct, gc=False):
     """What a handler has told its `Outcome`. Items are known by their position in the call."""
 
     said: dict[int, Said]
-    follow_ups: list[tuple[list[int], list[Draft]]]  # each with its parent, if it has one
+    follow_ups: list[FollowUps]
     weight: float | None = None
+    deferral: tuple[float, str] | None = None  # the delay, and the checkpoint as JSON
 
 
 class Outcome:
@@ -83,13 +103,13 @@ class Outcome:
         items: Items,
         tenant: str | None,
         priority: int,
-        draft: Callable[[object, PublishOptions], tuple[str, list[Draft]]],
+        router: "Router",
         reply: Callable[[list[int], object], None],
     ) -> None:
         self._items = items
         self._tenant = tenant
         self._priority = priority
-        self._draft = draft
+        self._router = router
         self._reply = reply
         self._told = Told({}, [])
         self._closed = False
@@ -144,17 +164,64 @@ class Outcome:
         `parent` is the item that the message comes from. If that fails, or is to run again,
         nothing is published.
         """
-        self._check_open()
-        positions = [] if parent is None else self._items.find(parent, "Outcome.publish")
-        tenant = self._tenant if tenant is None else tenant
-        priority = self._priority if priority is None else priority
+        positions, tenant, priority = self._origin(parent, tenant, priority)
         options = PublishOptions(tenant, id, delay, at, priority, expires_in, headers)
-        message_id, drafts = self._draft(message, options)
-        self._told.follow_ups.append((positions, drafts))
+        message_id, drafts = self._router.draft(message, options)
+        self._told.follow_ups.append(FollowUps(positions, drafts))
         return message_id
+
+    def publish_many(
+        self,
+        messages: Iterable[object],
+        *,
+        tenant: PerMessage[str] = None,
+        id: PerMessage[str] = None,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        priority: int | None = None,
+        expires_in: Duration | None = None,
+        headers: PerMessage[Mapping[str, str]] = None,
+        parent: object = None,
+        bundle: Bundle | None = None,
+    ) -> list[str]:
+        """As `publish`, for each. A `bundle` is made inside the parent's, which wait for it.
+
+        If its id turns out to be in use, the call fails with `BundleExists`.
+        """
+        positions, tenant, priority = self._origin(parent, tenant, priority)
+        options, ids = (
+            PublishOptions(tenant, id, delay, at, priority, expires_in, headers),
+            list[str](),
+        )
+        self._router.check_many(messages, options)
+        new, options = self._router.bundle(bundle, options)
+        drafts = [draft for chunk in self._router.chunks(messages, options, ids) for draft in chunk]
+        self._told.follow_ups.append(FollowUps(positions, drafts, new))
+        return ids
+
+    def defer(self, delay: Duration, checkpoint: object = None) -> None:
+        """Put the whole call aside, at the cost of no attempt. After `delay` the same items come
+        back, with this JSON value as `batch.checkpoint`."""
+        self._check_open()
+        if self._told.said:
+            raise ThresherError(_DEFERS_ALL)
+        self._told.deferral = seconds(delay, "delay"), _encode_checkpoint(checkpoint)
+
+    def _origin(
+        self, parent: object, tenant: T | None, priority: int | None
+    ) -> tuple[list[int], T | str | None, int]:
+        """A follow-up's parent, and its tenant and priority, which it may inherit."""
+        self._check_open()
+        return (
+            [] if parent is None else self._items.find(parent, "Outcome.publish"),
+            self._tenant if tenant is None else tenant,
+            self._priority if priority is None else priority,
+        )
 
     def _say(self, item: object, fate: Said, named_by: str) -> None:
         self._check_open()
+        if self._told.deferral:
+            raise ThresherError(_DEFERS_ALL)
         self._told.said.update(dict.fromkeys(self._items.find(item, named_by), fate))
 
     def _check_open(self) -> None:
@@ -165,3 +232,17 @@ class Outcome:
         # `_reply` leads back to the call, whose items would then wait for the garbage collector.
         self._closed, self._reply = True, lambda positions, value: None
         return self._told
+
+
+def _encode_checkpoint(checkpoint: object) -> str:
+    """The standard library's encoder refuses what would come back as text, such as a UUID."""
+    try:
+        text = json.dumps(checkpoint, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ThresherError(f"A checkpoint must be a JSON value: {error_text(error)}.") from None
+    if len(text) > MAX_CHECKPOINT:
+        raise ThresherError(
+            f"This checkpoint takes {len(text):,} bytes, over the limit of 1 MiB. Keep the data "
+            "elsewhere, and a reference to it here."
+        )
+    return text

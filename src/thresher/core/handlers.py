@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from datetime import timedelta
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, get_origin, overload
 
-from thresher.core.codec import codec_for
+from thresher.core.codec import Codec, codec_for
 from thresher.core.errors import ConfigError, DecodeError, error_text
 from thresher.core.limits import Limit, check_limits, tightest
 from thresher.core.messages import Envelope, Item
@@ -101,12 +101,7 @@ class Handler(Generic[P, R]):
         self.size = int(min(self.size, tightest(self.limits, "items")))
         if (most := tightest(self.limits, "weight")) < (self.max_weight or math.inf):
             self.max_weight = most
-        self.codecs = {cls: codec_for(named) for cls, named in self.annotations.items()}
-        self._codecs = {cls.__name__: codec for cls, codec in self.codecs.items()}
-        if len(self._codecs) < len(self.classes):
-            raise ConfigError(f"{self.name} takes two classes of the same name. Rename one.")
-        # By a row's `kind`. `decode` also knows what to do with a renamed class.
-        self.decoders = {self.kind_of(cls): self.codecs[cls].decode for cls in self.classes}
+        self._set_codecs({cls: codec_for(named) for cls, named in self.annotations.items()})
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -120,6 +115,14 @@ class Handler(Generic[P, R]):
         stand_in.lifespan = None
         stand_in._set_function(function, Signature(function, {}))
         return stand_in
+
+    def with_codec(self, cls: type, codec: Codec) -> "Handler[P, R]":
+        """One that reads this class in another way, if it takes the class at all."""
+        if cls not in self.codecs:
+            return self
+        changed = copy.copy(self)
+        changed._set_codecs(self.codecs | {cls: codec})
+        return changed
 
     def kind_of(self, cls: type) -> str:
         """What a row records of its class. A star marks the only class that its handler took."""
@@ -140,6 +143,14 @@ class Handler(Generic[P, R]):
         except Exception as error:
             name = kind.removeprefix("*")
             raise DecodeError(f"The body is not a valid {name}: {error_text(error)}") from error
+
+    def _set_codecs(self, codecs: dict[type, Codec]) -> None:
+        self.codecs = codecs
+        self._codecs = {cls.__name__: codec for cls, codec in codecs.items()}
+        if len(self._codecs) < len(codecs):
+            raise ConfigError(f"{self.name} takes two classes of the same name. Rename one.")
+        # By a row's `kind`. `decode` also knows what to do with a renamed class.
+        self.decoders = {self.kind_of(cls): codec.decode for cls, codec in codecs.items()}
 
     def _set_function(self, function: Callable[..., Any], signature: Signature) -> None:
         if signature.is_generator:

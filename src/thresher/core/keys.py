@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from datetime import UTC, date, datetime
 from enum import Enum
 from uuid import UUID
@@ -45,6 +46,50 @@ def _spell(key: object) -> str:
         f"A key function returned a {type(key).__name__}. Return a str, int, bytes, UUID, enum, "
         "date, None, or a tuple of them."
     )
+
+
+def decode_key(text: str | None) -> object:
+    """The key, as far as its text has it. An enum's or a digest stays text."""
+    if text is None or text.startswith("'"):
+        return text and text[1:]
+    if text.startswith("["):
+        return tuple(map(decode_key, json.loads(text)))
+    match text.partition(":"):
+        case "uuid", _, value:
+            return UUID(value)
+        case "bytes", _, value:
+            return bytes.fromhex(value)
+        case "date", _, value:
+            return (datetime if "T" in value else date).fromisoformat(value)
+    return text.removeprefix("enum:") if text.startswith(("#", "enum:")) else int(text)
+
+
+def show_key(text: str | None) -> str | None:
+    """For people, who can give it back as a `TypedKey`."""
+    key = decode_key(text)
+    return None if key is None else text if isinstance(key, tuple | bytes) else str(key)
+
+
+class TypedKey(str):
+    """A key as a person has typed it, which does not say whether 7 is a number."""
+
+    def spellings(self) -> list[str]:
+        keys: list[object] = [str(self)]
+        for parse in (int, UUID, date.fromisoformat, datetime.fromisoformat, _parse_tuple):
+            with suppress(ValueError, MessageError, RecursionError):
+                encode_key(key := parse(self))
+                keys.append(key)
+        stored = [str(self)] if self.startswith(("#", "[", "bytes:")) else [f"enum:{self}"]
+        return [*filter(None, map(encode_key, keys)), *stored]
+
+
+def _parse_tuple(text: str) -> object:
+    return tuple(parts) if isinstance(parts := json.loads(text), list) else None
+
+
+def tenant_prefix(tenant: str) -> str:
+    """How all of a tenant's scopes begin."""
+    return encode_scope(tenant, None).removesuffix("null]")
 
 
 def encode_scope(tenant: str | None, group: str | None) -> str:

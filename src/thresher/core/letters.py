@@ -31,7 +31,7 @@ def dead_rows(lease: Lease, verdict: Verdict, now: float) -> list[DeadRow]:
             letter = DeadRow(
                 queue, scope, tenant, row.id, row.kind, row.key, row.headers, error_type, text,
                 traceback, reason, row.attempts + counted, row.sent_at, now, 0, row.body,
-                lease.batch.priority, row.version, row.sort_time, row.seq,
+                lease.batch.priority, row.version, row.sort_time, row.seq, 0, row.bundles,
             )  # fmt: skip
             letters.append(letter)
     return letters

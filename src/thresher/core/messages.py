@@ -43,6 +43,7 @@ class PublishOptions(Struct, gc=False):
     priority: int = 0
     expires_in: Duration | None = None
     headers: PerMessage[Headers] = None
+    bundles: str | None = None
 
 
 class Draft(Struct, gc=False, omit_defaults=True):
@@ -65,6 +66,7 @@ class Draft(Struct, gc=False, omit_defaults=True):
     at: float | None = None  # in place of `delay`
     version: str | None = None
     reply_to: str | None = None  # of a request: its reply's address, and the seconds to keep that
+    bundles: str | None = None  # the `ref`s of those that it is in, with spaces between
 
 
 class Row(Struct, gc=False):
@@ -82,6 +84,7 @@ class Row(Struct, gc=False):
     sent_at: float
     expires_at: float | None
     attempts: int  # calls that have ended
+    bundles: str | None
     failing_since: float | None
     last_call: str | None  # see `repeated_call`
     size: int
@@ -106,10 +109,14 @@ class Stub(Struct, gc=False):
     """As much of a row as it takes to end it."""
 
     seq: int
+    id: str
     key: str | None
     dedupe_key: str | None
     reply_to: str | None
+    sent_at: float
     expires_at: float | None
+    attempts: int
+    bundles: str | None
 
 
 def repeated_call(rows: Sequence[Row]) -> str | None:
@@ -187,3 +194,4 @@ class DeadRow(Struct, gc=False):
     sort_time: float = 0
     seq: int = 0
     hidden: int = 0  # `on_dead_letter` failed, so its body and headers are not to be shown
+    bundles: str | None = None

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
+from thresher.core.bundles import Bundle, NewBundle, new_ref
 from thresher.core.codec import Codec, encode_headers
 from thresher.core.errors import ConfigError, MessageError
 from thresher.core.handlers import AnyHandler
@@ -57,6 +58,30 @@ class Router:
         [drafts] = self.chunks([message], options, ids)
         return ids[0], drafts
 
+    def bundle(
+        self, bundle: Bundle | None, options: PublishOptions
+    ) -> tuple[NewBundle | None, PublishOptions]:
+        """What `publish_many` is to store of a bundle, and the options for its members."""
+        if bundle is None:
+            return None, options
+        if not isinstance(bundle, Bundle):
+            raise ConfigError('bundle takes a Bundle, as in bundle=thresher.Bundle("import-7").')
+        id = _check_text(bundle.id, "bundle.id", MAX_ID)
+        tenant = None if callable(options.tenant) else options.tenant
+        of_then = PublishOptions(tenant, priority=options.priority)
+        thens = [] if bundle.then is None else self.draft(bundle.then, of_then)[1]
+        new = NewBundle(id, new_ref(id, self.now()), thens)
+        return new, replace(options, bundles=new.ref)
+
+    def check_many(self, messages: object, options: PublishOptions) -> None:
+        if isinstance(options.id, str):
+            raise ConfigError(
+                "With one id for all, only the first message would be stored. Give publish_many a "
+                "function of the message, as in id=lambda m: m.order_id."
+            )
+        if not isinstance(messages, Iterable) or type(messages) in self._routes:
+            raise ConfigError("publish_many takes an iterable of messages. Use publish for one.")
+
     def chunks(
         self, messages: Iterable[object], options: PublishOptions, ids: list[str] | None = None
     ) -> Iterator[list[Draft]]:
@@ -65,7 +90,7 @@ class Router:
         This loop runs once for each message published, so it does per message only what may
         differ per message.
         """
-        tenant, id, delay, at, priority, expires_in, headers = astuple(options)
+        tenant, id, delay, at, priority, expires_in, headers, bundles = astuple(options)
         wait = None if delay is None else seconds(delay, "delay") or None
         life = None if expires_in is None else seconds(expires_in, "expires_in")
         due = None if at is None else _due_time(at, delay)
@@ -99,7 +124,7 @@ class Router:
             for handler, kind in targets:
                 draft = Draft(
                     handler.name, scope, message_id, kind, body, None, None, encoded, dedupe_key,
-                    wait, life, None, None, priority, due,
+                    wait, life, None, None, priority, due, None, None, bundles,
                 )  # fmt: skip
                 if handler.key_by or handler.group_by or handler.weigh:
                     locate(draft, handler, message, owner)

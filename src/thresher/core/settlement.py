@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from thresher.core.bundles import NewBundle
 from thresher.core.messages import DeadRow, Draft, Row
 from thresher.core.policy.state import Health, Lease, Verdict
 from thresher.core.replies import Replies
@@ -19,6 +20,8 @@ class Settlement(Struct, gc=False):
     committed: bool = False  # its rows have ended, and its follow-ups are stored, by its handler
     given_back: bool = False  # it was leased ahead, and never started
     replies: Replies | None = None  # if the call returned, and any member is a request
+    bundles: Sequence[NewBundle] = ()  # that its follow-ups begin
+    seconds: float = 0  # how long the call took
     # Each error's type, text and traceback, with the members that stay in the queue after it.
     failures: Sequence[tuple[tuple[str, str, str], list[int]]] = ()
 

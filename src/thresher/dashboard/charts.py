@@ -1,11 +1,11 @@
-"""From a queue's history to the geometry of its three charts. A template draws them."""
+"""From a queue's tallies to the geometry of its three charts. A template draws them."""
 
 import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from thresher.stores.admin.history import SLOT, Tally, slot_at
+from thresher.stores.admin.charts import SLOT, Tally, slot_at
 
 # The plot's edges, in a picture of 360 by 124.
 LEFT, RIGHT, TOP, BOTTOM = 38, 354, 8, 104

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from thresher.core.errors import ThresherError, error_text, printable
-from thresher.filters import Progress
+from thresher.filters import OnStep
 
 log = logging.getLogger("thresher")
 
@@ -18,7 +18,7 @@ DOUBLE_CLICK = 5.0
 REMEMBERED = 120
 
 # It tells its argument the count of each step.
-Work = Callable[[Progress], object]
+Work = Callable[[OnStep], object]
 
 
 @dataclass

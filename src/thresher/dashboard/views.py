@@ -14,7 +14,7 @@ from thresher.core.errors import StoreError
 from thresher.core.times import to_datetime
 from thresher.dashboard.addresses import address, number
 from thresher.dashboard.jobs import Job, Jobs, Work
-from thresher.stores.admin import history, status
+from thresher.stores.admin import charts, status
 from thresher.stores.admin.status import QueueStatus, ScopeStatus
 from thresher.stores.protocol import Database
 
@@ -35,7 +35,7 @@ class Redirect(NamedTuple):
 class Snapshot(NamedTuple):
     at: datetime
     queues: dict[str, QueueStatus]  # each with all of its scopes in trouble
-    history: dict[str, dict[int, history.Tally]]
+    tallies: dict[str, dict[int, charts.Tally]]
 
 
 class Views:
@@ -59,7 +59,7 @@ class Views:
         with self._counting:
             if (started := time.monotonic()) >= self._fresh_until:
                 queues = {name: self._whole(name, q) for name, q in self.app.status().items()}
-                self._snapshot = Snapshot(self.now(), queues, history.read(self.database))
+                self._snapshot = Snapshot(self.now(), queues, charts.read(self.database))
                 self._fresh_until = started + min(REST * (time.monotonic() - started), 30)
             return self._snapshot
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from thresher.core.bundles import NewBundle
 from thresher.core.errors import ConfigError
 from thresher.core.messages import Draft
 from thresher.integrations.stand_in import StandIn, sqlalchemy_connection
@@ -22,31 +23,35 @@ Chunks = Iterable[list[Draft]]
 _PSYCOPG = ("psycopg", "psycopg2")
 
 
-def publish_in(database: Database, connection: Any, chunks: Chunks) -> None:
+def publish_in(
+    database: Database, connection: Any, chunks: Chunks, bundle: NewBundle | None = None
+) -> None:
     if _is_async(connection):
         raise ConfigError("This connection is async. Use `await app.publish_async(...)` with it.")
     if isinstance(database, StandIn) and not database.is_at(connection, ""):
-        database.publish_on_commit(_library(connection), connection, chunks)
+        database.publish_on_commit(_library(connection), connection, chunks, bundle)
     else:
-        _insert(_join(database, connection, None), chunks)
+        _insert(_join(database, connection, None), chunks, bundle)
 
 
-async def publish_in_async(database: Database, connection: Any, chunks: Chunks) -> None:
+async def publish_in_async(
+    database: Database, connection: Any, chunks: Chunks, bundle: NewBundle | None = None
+) -> None:
     library = _library(connection)
     if library == "sqlalchemy" and _is_async(connection):
         if getattr(database, "identity", ...) is None:  # PostgreSQL, not yet reached
             await asyncio.to_thread(_connect, database)  # run_sync runs on the loop
         session = connection if hasattr(connection, "run_sync") else connection()
-        await session.run_sync(lambda plain: publish_in(database, plain, chunks))
+        await session.run_sync(lambda plain: publish_in(database, plain, chunks, bundle))
     elif library == "django":
         from asgiref.sync import sync_to_async
 
-        await sync_to_async(publish_in)(database, connection, chunks)
+        await sync_to_async(publish_in)(database, connection, chunks, bundle)
     elif library in _PSYCOPG and isinstance(database, StandIn):
-        database.publish_on_commit(library, connection, chunks)
+        database.publish_on_commit(library, connection, chunks, bundle)
     elif library in _PSYCOPG:
         loop = asyncio.get_running_loop()
-        sending = on_own_thread(_insert, _join(database, connection, loop), chunks)
+        sending = on_own_thread(_insert, _join(database, connection, loop), chunks, bundle)
         try:
             await asyncio.shield(sending)
         except asyncio.CancelledError:
@@ -54,7 +59,7 @@ async def publish_in_async(database: Database, connection: Any, chunks: Chunks) 
             await asyncio.wait([sending])
             raise
     else:  # these belong to the thread that made them
-        publish_in(database, connection, chunks)
+        publish_in(database, connection, chunks, bundle)
 
 
 def _connect(database: Database) -> None:
@@ -62,10 +67,11 @@ def _connect(database: Database) -> None:
         pass
 
 
-def _insert(joined: AbstractContextManager[Transaction], chunks: Chunks) -> None:
+def _insert(
+    joined: AbstractContextManager[Transaction], chunks: Chunks, bundle: NewBundle | None
+) -> None:
     with joined as tx:
-        for drafts in chunks:
-            publish.insert(tx, drafts)
+        publish.insert_chunks(tx, chunks, bundle)
 
 
 def _join(database: Database, given: Any, loop: Any) -> AbstractContextManager[Transaction]:

@@ -55,7 +55,7 @@ CATALOGUE = (
 )
 
 OUTCOME_NAMES = ("handled", "dead", "discarded", "expired", "outdated", "retried", "paused")
-BACKLOG_STATES = ("waiting", "running", "retrying", "scheduled", "dead")
+BACKLOG_STATES = ("waiting", "running", "retrying", "scheduled", "deferred", "dead")
 # Counting reads the whole store. A worker does it this often, or less if it takes over 2% of that.
 BACKLOG_INTERVAL = 10.0
 

@@ -11,8 +11,10 @@ from functools import cache, partial
 from typing import Any
 
 from thresher.clock import Clock
+from thresher.core.bundles import BundleExists, NewBundle
 from thresher.core.errors import ConfigError
 from thresher.core.messages import Draft
+from thresher.stores.queue import bundles
 from thresher.stores.sqlite.database import SQLite
 from thresher.stores.store import Store
 
@@ -38,10 +40,16 @@ class StandIn(SQLite):
         self._for_harness = for_harness
 
     def publish_on_commit(
-        self, library: str | None, connection: Any, chunks: Iterable[list[Draft]]
+        self,
+        library: str | None,
+        connection: Any,
+        chunks: Iterable[list[Draft]],
+        bundle: NewBundle | None,
     ) -> None:
         """A driver's own connection cannot be followed, so its messages are stored at once."""
-        store, transaction = partial(Store(self).publish, list(chunks)), None
+        if bundle and bundles.progress(self, bundle.id):
+            raise BundleExists([bundle])
+        store, transaction = partial(Store(self).publish, list(chunks), bundle=bundle), None
         if library == "django":
             if self._alias and _place(connection.alias) != _place(self._alias):
                 raise ConfigError(

@@ -14,6 +14,8 @@ from thresher.core.errors import ConfigError
 _NAME = re.compile(r"^-- name: (\w+)\n", re.MULTILINE)
 _INCLUDE = re.compile(r"\{(\w+)\}")  # of another statement, by name
 _COMMENT = re.compile(r"\s*-- .*|^--$", re.MULTILINE)
+# DEAD_MATCHES stands for those of the dead_if_ statements whose filter was given, and so on.
+_MATCHES = re.compile(r"(([A-Z]+)_MATCHES)")
 _encode = msgspec.json.Encoder().encode
 
 Replacement = str | Callable[[re.Match[str]], str]
@@ -27,6 +29,7 @@ def load_statements(dialect: str, macros: Mapping[str, Replacement]) -> dict[str
         NOW()                   the store's time, in seconds
         THIS_MOMENT()           the same, but later than any row that the statement can see
         POSITION_OF(m)          a row's place and seq, as a bound that an index is searched for
+        POSITION_IN(text, part) where a part first is, from 1, or else 0
         INTS(:x), TEXTS(:x)     a JSON list, after IN
         EACH(:x)                a JSON list, as a table with the column `value`
         PAIRS(:x)               a JSON object, as a table with the columns `key` and `value`
@@ -57,8 +60,10 @@ def bind(
     """A statement's text and parameters. Lists and dicts travel as JSON, whatever the driver."""
     text = statements[name]
     if "MATCHES" in text:
-        word, table = ("PENDING_MATCHES", "pending") if "PENDING_" in text else ("MATCHES", "dead")
-        tests = filter(None, (statements.get(f"{table}_if_{given}") for given in parameters))
+        [(word, table)] = set(_MATCHES.findall(text))
+        tests = filter(
+            None, (statements.get(f"{table.lower()}_if_{given}") for given in parameters)
+        )
         text = text.replace(word, " AND ".join(tests) or "true")
     for given, value in parameters.items():
         if type(value) in (list, dict):

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
+from thresher.core.bundles import NewBundle
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Draft
 from thresher.stores.protocol import Contended, Database
 from thresher.stores.queue import failures, healths, keys, limits, publish
-from thresher.stores.queue.ending import LISTENERS
+from thresher.stores.queue.listeners import LISTENERS
 
 PURGE_CHUNK = 5_000
 DEADLOCK_TRIES = 5
@@ -21,7 +22,11 @@ class Store:
             return tx.now
 
     def publish(
-        self, chunks: Iterable[list[Draft]], nowait: bool = False, repeats: list[int] | None = None
+        self,
+        chunks: Iterable[list[Draft]],
+        nowait: bool = False,
+        repeats: list[int] | None = None,
+        bundle: NewBundle | None = None,
     ) -> None:
         """Store all of them or none. Chunks with ids must be readable more than once.
 
@@ -29,8 +34,10 @@ class Store:
         """
         for retries_left in reversed(range(1 if nowait else DEADLOCK_TRIES)):
             try:
-                with self.database.publish(publish.is_one_statement(chunks), nowait) as tx:
-                    dropped = publish.insert_chunks(tx, chunks)
+                with self.database.publish(
+                    publish.is_one_statement(chunks) and not bundle, nowait
+                ) as tx:
+                    dropped = publish.insert_chunks(tx, chunks, bundle)
                 break
             except Contended:  # two bulk publishes have met the same ids in different orders
                 if not retries_left:

@@ -10,7 +10,9 @@ from random import Random
 from typing import Any
 
 from thresher.app import App
+from thresher.bundles import Watch
 from thresher.clock import Clock, VirtualClock
+from thresher.core.bundles import Progress
 from thresher.core.contents import Contents
 from thresher.core.diagnosis import leaves
 from thresher.core.errors import ConfigError
@@ -40,6 +42,8 @@ CREATE TEMP TABLE thresher_published (queue, id, kind, body);
 CREATE TEMP TRIGGER thresher_keep AFTER INSERT ON thresher_messages
 BEGIN INSERT INTO thresher_published VALUES (new.queue, new.id, new.kind, new.body); END;
 """
+
+LONGEST_WAIT = 30 * 86_400  # for a bundle, with no timeout
 
 _Errors = tuple[type[BaseException], ...]
 
@@ -187,6 +191,17 @@ class Harness:
         """These of the app's handlers, or their stubs. It is for the sandbox."""
         return [self._handlers[one.name] for one in self.app.runtime.select(only, exclude)]
 
+    def wait(self, id: str, timeout: Duration | None) -> Progress:
+        """Stands in for `app.bundles.wait`, and runs the handlers. It is for the sandbox."""
+        __tracebackhide__ = True
+        with host_sync(self.app, self.select()) as host:
+            return self._wait(host, Watch(self.app.bundles, id, timeout))
+
+    async def wait_async(self, id: str, timeout: Duration | None) -> Progress:
+        __tracebackhide__ = True
+        async with host_async(self.app, self.select()) as host:
+            return await asyncio.to_thread(self._wait, host, Watch(self.app.bundles, id, timeout))
+
     def close(self) -> None:
         self._closed = True
         self._database.close()
@@ -194,6 +209,15 @@ class Harness:
     def _check_open(self) -> None:
         if self._closed:  # the app is back on its real store
             raise ConfigError("This harness's test has ended. Ask thresher_test for another.")
+
+    def _wait(self, host: Host, watch: Watch) -> Progress:
+        __tracebackhide__ = True
+        watch.timeout = min(watch.timeout, LONGEST_WAIT)
+        end = self._clock.now() + watch.timeout
+        _counts_or_raise(self._play(host, Mode(), end, False, lambda: bool(watch.finished())))
+        if not (progress := watch.finished()):
+            raise watch.timed_out()
+        return progress
 
     def _play(
         self,

@@ -15,6 +15,7 @@ from weakref import WeakSet
 from msgspec.structs import replace
 
 from thresher.app import App
+from thresher.bundles import Bundles
 from thresher.core.errors import ConfigError
 from thresher.core.messages import PublishOptions
 from thresher.core.routing import Router
@@ -60,8 +61,19 @@ class Sandbox:
             "requester": lambda runtime: self.harness(runtime.app).requester,
             "working": _refuse_worker,
         }
+        waits: dict[str, Any] = {
+            "wait": lambda of, id, timeout=None: self.harness(of._runtime.app).wait(id, timeout),
+            "wait_async": lambda of, id, timeout=None: self.harness(of._runtime.app).wait_async(
+                id, timeout
+            ),
+        }
         routing = {"chunks": partialmethod(_chunks_on_clock, self._clock)}
-        for owner, replacements in [(App, methods), (Runtime, parts), (Router, routing)]:
+        for owner, replacements in [
+            (App, methods),
+            (Runtime, parts),
+            (Router, routing),
+            (Bundles, waits),
+        ]:
             for name, replacement in replacements.items():
                 self._patches.enter_context(patch.object(owner, name, replacement))
         self._patches.enter_context(django.committing_inside_tests())

@@ -96,7 +96,7 @@ class Stepper:
         __tracebackhide__ = True
         lane.dispatcher.step()
         if (call := lane.calls.take()) is None:
-            return False
+            return bool(lane.dispatcher.fed)  # as when what has expired ends a bundle
         call.run()
         lane.calls.finish(call)
         for report in lane.dispatcher.step(leasing=False):

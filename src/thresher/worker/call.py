@@ -1,6 +1,7 @@
 """One call, from its lease's rows to a settlement: decode, run the handler, and judge."""
 
 import asyncio
+import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -9,8 +10,9 @@ from msgspec.structs import replace
 
 from thresher.core import replies
 from thresher.core.allowance import Charge
+from thresher.core.bundles import united
 from thresher.core.contents import Contents, count_within_weight
-from thresher.core.context import BatchContext, Items, Outcome, Told
+from thresher.core.context import BatchContext, FollowUps, Items, Outcome, Told
 from thresher.core.diagnosis import leaves
 from thresher.core.errors import ThresherError, error_text, printable
 from thresher.core.letters import dead_rows, failures_of
@@ -82,6 +84,11 @@ class Call:
 
     def give_back(self) -> None:
         self.settlement = Settlement(self.lease, self._judge().given_back(), given_back=True)
+
+    def fail(self, error: Exception) -> None:
+        """It has returned, but the store has refused what it asked for."""
+        self._raised(error)
+        self._apply_hook()
 
     def is_stale(self) -> bool:
         """Whether it was leased ahead, and is now too late to start."""
@@ -214,8 +221,7 @@ class Call:
 
     def _new_outcome(self) -> Outcome:
         tenant, priority = self._contents.tenant, self.lease.batch.priority
-        draft = self._context.router.draft
-        return Outcome(Items(self._values), tenant, priority, draft, self._reply)
+        return Outcome(Items(self._values), tenant, priority, self._context.router, self._reply)
 
     def _batch_context(self) -> BatchContext:
         handler, lease, contents = self.handler, self.lease, self._contents
@@ -230,6 +236,7 @@ class Call:
             state=self._context.states.get(handler.name),
             _members=lambda: contents.envelopes,
             _stopping=self._should_stop,
+            checkpoint=lease.batch.deferral and json.loads(lease.batch.deferral.checkpoint),
         )
 
     def _should_stop(self) -> bool:
@@ -252,7 +259,7 @@ class Call:
                     raise _RollBack
                 tx = handler_tx.begin_settling()
                 self._apply_hook()
-                commit_with_handler(tx, self.handler, self.settlement)
+                commit_with_handler(tx, self._policy, self.settlement)
             self.settlement.committed = True
         except _RollBack:
             self._apply_hook()
@@ -272,7 +279,7 @@ class Call:
         if self._stop_clock() and self._cancelled:
             raise self._judge().timeout_error()
         if self._outcome is None and (verdict := verdicts.passed(self.lease)):
-            self.settlement = Settlement(self.lease, verdict)
+            self.settlement = Settlement(self.lease, verdict, seconds=self.seconds)
             del self._contents
         else:
             self._decide_by_outcome()
@@ -282,20 +289,36 @@ class Call:
     def _decide_by_outcome(self) -> None:
         told, members = self._close_outcome(), self._members
         said = {seq: fate for position, fate in told.said.items() for seq in members[position]}
-        if said:
+        if told.deferral:
+            verdict = self._judge().deferred(*told.deferral)
+        elif said:
             verdict = judge_outcome(
                 self.lease, said, self._policy, self._now(), self._context.random
             )
         else:
             verdict = self._judge().returned()
-        done = {*verdict.handled, *(s for s in verdict.dead if isinstance(said[s], Death))}
-        follow_ups = [
-            draft
-            for parents, drafts in ([] if verdict.undone else told.follow_ups)
-            if not parents or done.issuperset(members[parents[0]])
-            for draft in drafts
+        done = {*verdict.handled, *(s for s in verdict.dead if isinstance(said.get(s), Death))}
+        kept = [
+            one
+            for one in ([] if verdict.undone else told.follow_ups)
+            if not one.parent or done.issuperset(members[one.parent[0]])
         ]
-        self._decide(verdict, follow_ups)
+        if kept and any(row.bundles for row in self.lease.rows):
+            self._join_bundles(kept)
+        self._decide(verdict, [draft for one in kept for draft in one.drafts])
+        self.settlement.bundles = [one.bundle for one in kept if one.bundle]
+
+    def _join_bundles(self, follow_ups: list[FollowUps]) -> None:
+        """Those of their parent's members, or else of the whole call's."""
+        of_row = {row.seq: row.bundles for row in self.lease.rows}
+        of_call = united(of_row.values())
+        for one in follow_ups:
+            outer = united(map(of_row.get, self._members[one.parent[0]])) if one.parent else of_call
+            all_of = united([outer, one.bundle.ref]) if one.bundle else outer
+            for draft in one.drafts:
+                draft.bundles = all_of
+            for draft in one.bundle.thens if one.bundle else ():
+                draft.bundles = outer
 
     def _close_outcome(self) -> Told:
         told = self._outcome._close() if self._outcome else Told({}, [])
@@ -356,7 +379,9 @@ class Call:
                 error = printable(f"{error}: {error_text(first)}".removesuffix(": "))
         elif verdict.errors and any(batch.suspect for batch in verdict.batches):
             error = RETRIED
-        self.settlement = Settlement(self.lease, verdict, letters, follow_ups, error)
+        self.settlement = Settlement(
+            self.lease, verdict, letters, follow_ups, error, seconds=self.seconds
+        )
         self.settlement.failures = failures_of(
             self.lease, verdict, keep_text=not self._context.hook
         )

@@ -130,6 +130,8 @@ class CallQueue:
 
 def _is_trouble(call: Call) -> bool:
     verdict = call.settlement.verdict
+    if verdict.deferred:
+        return False
     if verdict.errors and verdict.pause is None and not call.lease.batch.probing:
         return verdict.signal is Signal.FAILED  # an `Outcome` may name a few items in every call
     return verdict.error is not None or not verdict.counted or bool(verdict.batches)

@@ -195,7 +195,9 @@ class SourceConsumer:
         for at, (dedupe_key, row) in enumerate(taken.letters):
             row.sent_at = row.failed_at = row.sort_time = now
             taken.letters[at] = dedupe_key, through_hook(context, handlers[row.queue], [row])[0]
-        dead = self._with_store(sources.store_records, database, handlers, taken, fresh)
+        dead = self._with_store(
+            sources.store_records, database, handlers, taken, fresh, context.recording
+        )
         self._allowance -= len(taken.drafts)
         if dead:
             for observer in context.observers:

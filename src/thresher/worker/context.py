@@ -12,6 +12,7 @@ from typing import Any
 
 from thresher.core.allowance import Durations
 from thresher.core.context import BatchContext
+from thresher.core.endings import Recording
 from thresher.core.handlers import AnyHandler
 from thresher.core.intake import Intake
 from thresher.core.letters import Hook
@@ -40,6 +41,7 @@ class WorkerContext:
     middleware: Sequence[Middleware] = ()
     hook: Hook | None = None
     threads: int = 32
+    recording: Recording = field(default_factory=Recording)
     awaited: Callable[[], set[str]] = set  # the queues that requests of this process wait for
     intakes: Sequence[Intake] = ()
     timers: Sequence[Timer] = ()
@@ -69,4 +71,6 @@ class WorkerContext:
 
     def policy(self, handler: AnyHandler) -> Policy:
         max_attempts = handler.max_attempts or self.max_attempts
-        return Policy(handler, (*handler.rules, *self.rules), self.mode, max_attempts)
+        return Policy(
+            handler, (*handler.rules, *self.rules), self.mode, max_attempts, self.recording
+        )

@@ -43,6 +43,7 @@ class Dispatcher:
     ) -> None:
         self.queues = {h.name: CallQueue(h, wake, leases_ahead) for h in context.handlers}
         self.next_at = math.inf  # on the monotonic clock, when the next step is due
+        self.fed: set[str] = set()  # the queues that the last step has published to
         self._database = context.store.database
         self._clock = self._database.clock
         self._wake, self._is_draining = wake, context.mode.draining
@@ -60,7 +61,11 @@ class Dispatcher:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._away or any(calls.leased for calls in self.queues.values()))
+        return not (self._away or self.has_calls)
+
+    @property
+    def has_calls(self) -> bool:
+        return any(calls.leased for calls in self.queues.values())
 
     @property
     def has_started_all(self) -> bool:
@@ -122,9 +127,13 @@ class Dispatcher:
             else:
                 del self._due_since[lane]
                 reports += lane.serve(leasing, state, self._clock.monotonic())
-        for queue in {draft.queue for one in reports for draft in one.settlement.follow_ups}:
-            if queue in self._lanes:
-                self._lanes[queue].scheduler.expect_more()
+        self.fed = set()
+        for lane in self._lanes.values():
+            if lane.fed and lane not in self._away:
+                self.fed |= lane.fed
+                lane.fed.clear()
+        for queue in self.fed & self._lanes.keys():
+            self._lanes[queue].scheduler.expect_more()
         home = [x for x in self._lanes.values() if x not in self._away and x not in self._due_since]
         self.next_at = min([lane.due_at(leasing) for lane in home], default=math.inf)
         if self._due_since:

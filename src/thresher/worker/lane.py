@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 from operator import attrgetter
 
+from thresher.core.bundles import BundleExists
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import describe_scope
 from thresher.core.policy.state import WELL, Lease
@@ -52,6 +53,7 @@ class Lane:
         self.contended: deque[tuple[float, Call]] = deque()
         self.committing: set[str] = set()  # the ids of leases that are not yet calls
         self.served_at = -math.inf
+        self.fed: set[str] = set()  # queues that it has published to, until the dispatcher has seen
         self._context = context
         self._clock = context.store.database.clock
         self._crash_limits = crash_limits
@@ -121,6 +123,12 @@ class Lane:
         self.calls.adapt(self.ended)
         try:
             reports = self._exchange(settling := list(self.ended), leasing, waits)
+        except BundleExists as error:
+            for call in self.ended:
+                if refused := [one for one in call.settlement.bundles if one.ref in error.refs]:
+                    call.fail(BundleExists(refused))
+            self.scheduler.expect_more()
+            return []
         except Contended:
             if not waits:
                 self._lost_race = True
@@ -139,6 +147,9 @@ class Lane:
             call = self.contended[0][1]
             try:
                 reports = self._exchange([call], leasing=False, waits=True)
+            except BundleExists as error:
+                call.fail(error)
+                self.ended.append(call)
             except Contended:
                 self.contended.append((self._clock.monotonic() + CONTENDED_RETRY, call))
             self.contended.popleft()
@@ -164,6 +175,8 @@ class Lane:
         finally:
             self.committing = set()
         self._lost_race = False
+        committed = [draft for s in settlements if s.committed for draft in s.follow_ups]
+        self.fed.update([draft.queue for draft in opened.published + committed])
         return self._report(ended, opened)
 
     def _claim(self, opened: Exchange, settling: list[Call]) -> list[Leased]:

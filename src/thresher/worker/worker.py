@@ -31,6 +31,7 @@ STOPPING_POLL = 0.2
 DRAIN_PATIENCE = 60.0
 LONGEST_REST = 300.0  # between steps, or the worker would look stuck
 PURGE_INTERVAL = 60.0
+PURGE_AFTER = 500_000  # messages, or the history would far outgrow its bound in that time
 # Time for a cancelled coroutine to unwind, or a thread that is only just late to return.
 HUNG_GRACE = 2.0
 HUNG_CHECK_INTERVAL = 0.25
@@ -64,6 +65,7 @@ class Worker:
         self._unheard = False  # an exchange may have committed without our hearing of it
         self._store_down_since: float | None = None
         self._checked_at = self._poll_at = 0.0
+        self._busy_at = time.monotonic()  # it polls ever less often from then on
         self.stepped_at = time.monotonic()  # when the oldest step that may be unfinished began
 
     def open(self) -> None:
@@ -147,19 +149,19 @@ class Worker:
 
     def _announce(self) -> None:
         """Something may have been published."""
-        self._poll_at = 0
+        self._poll_at, self._busy_at = 0, time.monotonic()
         self._wake.set()
 
     def _loop(self) -> None:
-        woken_at = time.monotonic()
         while not self._stopping.is_set():
-            if self._wake.is_set():
-                self._wake.clear()
-                woken_at = time.monotonic()
+            self._wake.clear()
             is_draining, now = self.context.mode.draining, time.monotonic()
-            # A drain ends only after a look at every queue.
-            if polls := now >= self._poll_at or (is_draining and self._dispatcher.is_idle):
-                self._poll_at = now + self._database.poll_interval(now - woken_at)
+            polls = now >= self._poll_at
+            if is_draining and not self._dispatcher.has_calls:
+                # It ends after one look at every queue, for which all its lanes must be back.
+                polls = self._dispatcher.is_idle
+            if polls or now >= self._poll_at:
+                self._poll_at = now + self._database.poll_interval(now - self._busy_at)
             try:
                 wait = self._step(leasing=True, polls=polls)
                 if self.context.calls_left <= 0 and self._dispatcher.has_started_all:
@@ -217,6 +219,8 @@ class Worker:
         except StoreError:
             self._unheard = True
             raise
+        if reports:
+            self._busy_at = now
         if self._store_down_since is not None and (reports or dispatcher.is_idle):
             self._store_down_since = None
             self._log.store_is_back()
@@ -263,7 +267,7 @@ class Worker:
         self._log.schedule_failed(timer, error, self._clock.monotonic())
 
     def _keep_up(self, ended: threading.Event) -> None:
-        purged_at, settled = -math.inf, 0
+        purged_at, settled, purged_after = -math.inf, 0, 0
         while True:
             last = ended.wait(1)
             with suppress(StoreError):
@@ -272,8 +276,9 @@ class Worker:
                 before, settled = settled, self.counts.handled + self.counts.discarded
                 if not last:
                     self._database.tidy(settled - before)
-                if time.monotonic() > purged_at + PURGE_INTERVAL and not self._store_down_since:
-                    purged_at = time.monotonic()
+                is_due = time.monotonic() > purged_at + PURGE_INTERVAL
+                if (is_due or settled > purged_after + PURGE_AFTER) and not self._store_down_since:
+                    purged_at, purged_after = time.monotonic(), settled
                     self._store.purge(self.context.queues)
             if last:
                 return

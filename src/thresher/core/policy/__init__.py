@@ -19,4 +19,5 @@ A batch is at one of three stages, each with its module. At any, its items may b
     Suspect  -> Retrying  it is joined to others, loses a bad item, or first fails after retries
     Suspect  -> Probing   it has several items, from `Probe.none`, and they are split after all
     any      -> Retrying or Suspect, for each item that an `Outcome` fails or retries
+    any      -> Retrying, with no failure, when an `Outcome` defers it
 """

@@ -30,7 +30,7 @@ def next_call(batch: Batch, health: Health, policy: Policy, now: float) -> Batch
         return replace(batch, count=count)
     if probe.tentative and policy.patient and patience(batch.error, now, health):
         anew = Batch(batch.root, batch.items, 0, count, batch.priority, batch.whole)
-        return replace(anew, suspicions=batch.suspicions)
+        return replace(anew, suspicions=batch.suspicions, deferral=batch.deferral)
     if policy.handler.probe.method is Method.INDIVIDUALLY:
         return replace(batch, count=1)
     if not (probe.retest and health.last_pass_seq >= batch.failure_seq):

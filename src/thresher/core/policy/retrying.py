@@ -41,7 +41,9 @@ def again(
     if not batch.retrying:
         return None
     before = batch.retrying.failures
-    failures, oversize = before + 1, policy.bisects and batch.count > health.size_limit > 0
+    # Items that went back in line would lose their checkpoint.
+    oversize = policy.bisects and batch.count > health.size_limit > 0 and not batch.deferral
+    failures = before + 1
     if rule:
         if failures > len(rule.delays):
             return None
@@ -62,7 +64,14 @@ def trimmed(lease: Lease, keep: list[Members], due_at: float = 0) -> Verdict:
     """The batch is too large. It starts over with these items, and the rest go back in line."""
     old = lease.batch
     batch = Batch(
-        lease.id, keep, due_at, 0, old.priority, crashes=old.crashes, suspicions=old.suspicions
+        lease.id,
+        keep,
+        due_at,
+        0,
+        old.priority,
+        crashes=old.crashes,
+        suspicions=old.suspicions,
+        deferral=old.deferral,
     )
     extra = sorted(set().union(*old.items).difference(*keep))
     return Verdict(counted=False, requeued=extra, batches=[batch])

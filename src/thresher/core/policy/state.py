@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from thresher.core.allowance import Charge
+from thresher.core.endings import Recording
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Members, Row
 from thresher.core.rules import Death, Method, Rule
@@ -47,6 +48,7 @@ class Policy(NamedTuple):
     rules: tuple[Rule, ...]  # the handler's, then the app's
     mode: Mode
     max_attempts: int | None = None  # the handler's, or else the app's
+    recording: Recording = Recording()
 
     @property
     def retry_for(self) -> float:
@@ -93,6 +95,7 @@ class Retrying(Struct, frozen=True, omit_defaults=True, tag="retrying"):
     failures: int = 0
     by_rule: bool = False  # a `.retry()` rule is timing them
     unchanged: bool = False  # its items are just those that failed, so a pass is a recovery
+    deferred: bool = False  # its last call has put it aside, with `Outcome.defer`
 
 
 class Probing(Struct, frozen=True, omit_defaults=True, tag="probing"):
@@ -113,6 +116,13 @@ class Suspect(Struct, frozen=True, omit_defaults=True, tag="suspect"):
     pass_at: float | None = None  # the same for a pass in its scope, if it has yet to see one
 
 
+class Deferral(Struct, frozen=True, omit_defaults=True):
+    """What `Outcome.defer` has left with a batch. Its retries and parts keep it."""
+
+    since: float
+    checkpoint: str = "null"  # as JSON
+
+
 class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
     """Items that were leased together. The package's docstring says how `stage` changes."""
 
@@ -129,10 +139,15 @@ class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
     failing_since: float | None = None  # when `give_up_after` began to run
     suspicions: Mapping[int, Suspicion] = _NONE  # by an item's last member
     stage: Retrying | Probing | Suspect = Retrying()
+    deferral: Deferral | None = None
 
     @property
     def members(self) -> list[int]:
         return [seq for item in self.items for seq in item]
+
+    @property
+    def is_deferred(self) -> bool:
+        return isinstance(self.stage, Retrying) and self.stage.deferred
 
     @property
     def runs_apart(self) -> bool:
@@ -332,6 +347,7 @@ class Verdict(Struct, frozen=True, gc=False):
     dead: Mapping[int, Death] = _NONE
     retry: Mapping[int, float] = _NONE  # those that were given a delay, and when each is due
     repeats: bool = False  # an `Outcome` has all the members run again
+    deferred: Batch | None = None  # the call's items, which are among `batches` too
     undone: bool = False  # the call returned, but its writes and follow-ups do not count
     requeued: Sequence[int] = ()
     batches: Sequence[Batch] = ()

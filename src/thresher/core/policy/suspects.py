@@ -127,6 +127,7 @@ def set_aside(
         failing_since=item.since,
         suspicions={lease.items[-1][-1]: item},
         stage=Suspect(max(soon_at, not_before), max(pass_at, not_before) if awaits_pass else None),
+        deferral=lease.batch.deferral,
     )
 
 
@@ -134,7 +135,7 @@ def may_share(batch: Batch, woken: bool, policy: Policy) -> bool:
     """Whether a suspect may be tried beside others: if it will probably pass, or if its handler
     says which items fail."""
     item = batch.suspicions.get(batch.items[0][-1])
-    if item is None or item.crashes or batch.crashes or len(batch.items) > 1:
+    if item is None or item.crashes or batch.crashes or batch.deferral or len(batch.items) > 1:
         return False
     return item.reported or (woken and policy.bisects and policy.patient)
 

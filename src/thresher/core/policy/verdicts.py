@@ -13,6 +13,7 @@ from thresher.core.policy import probing, retrying, suspects
 from thresher.core.policy.state import (
     RETRIED,
     Batch,
+    Deferral,
     Judging,
     Kind,
     Lease,
@@ -55,6 +56,29 @@ class Judge(Judging, frozen=True):
     def reported(self, verdict: Verdict) -> Verdict:
         """The handler returned, and its `Outcome` has led to this for the call's own members."""
         return self._go_on(self._with_recoveries(verdict), probing.past_return(self._batch))
+
+    def deferred(self, delay: float, checkpoint: str) -> Verdict:
+        """The handler has put the call aside. Its items keep any record of failures, or one that
+        fails at the end of each job would start new jobs for ever."""
+        batch, now = self._batch, self.now
+        since = min(batch.deferral.since, now) if batch.deferral else now
+        if self._is_overdue(since):
+            verdict = self._kill("Outcome.defer", "it was still deferred after give_up_after")
+            return replace(verdict, signal=Signal.ANSWERED)
+        due_at = min(
+            now + max(delay, retrying.FIRST_BACKOFF), since + self.policy.handler.give_up_after
+        )
+        aside = replace(
+            batch if batch.count == len(batch.items) else batch.only(self.lease.items),
+            due_at=due_at, canary=False, crashes=0, error="", stage=Retrying(deferred=True),
+            deferral=Deferral(since, checkpoint),
+        )  # fmt: skip
+        rest = probing.past_return(batch)
+        requeued = followers(rest.items, self._members, self.lease.keys)
+        verdict = Verdict(
+            Signal.ANSWERED, False, requeued=requeued, batches=[aside], deferred=aside
+        )
+        return self._go_on(verdict, rest)
 
     def retried(self) -> Verdict:
         """The call's one item was given to `Outcome.retry`, with no delay. That is no error: no

@@ -98,7 +98,7 @@ def try_now(views: Views, query: QueryParams) -> Redirect:
 
 
 def _queue(look: Snapshot, name: str, minutes: int) -> Queue:
-    status, past = look.queues[name], look.history.get(name, {})
+    status, past = look.queues[name], look.tallies.get(name, {})
     drawn = charts(past, status.pending - status.scheduled, look.at.timestamp(), 60 * minutes)
     return Queue(name, status, trouble.labels(status), trouble.troubles(status), drawn)
 

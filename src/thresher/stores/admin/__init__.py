@@ -1,1 +1,1 @@
-"""What operators read and change: status, history, dead letters, pauses and renames."""
+"""What operators read and change: status, charts, dead letters, pauses and renames."""

@@ -1,4 +1,4 @@
--- More filters for MATCHES. With the first two, an action takes just the letters that were shown.
+-- More filters for DEAD_MATCHES. With the first two, an action takes just the letters that were shown.
 
 -- name: dead_if_number
 number = :number
@@ -19,7 +19,7 @@ replace(lower({own_error_text}), lower(:containing), '') <> lower({own_error_tex
 
 -- name: dead_texts
 SELECT text, count(*), count(*) OVER () FROM (
-    SELECT {own_error_text} AS text FROM thresher_dead WHERE MATCHES
+    SELECT {own_error_text} AS text FROM thresher_dead WHERE DEAD_MATCHES
     ORDER BY number DESC LIMIT :among
 ) AS newest
 GROUP BY text ORDER BY 2 DESC, 1 LIMIT :limit
@@ -29,14 +29,14 @@ GROUP BY text ORDER BY 2 DESC, 1 LIMIT :limit
 SELECT g.queue, g.error_type, g.letters, g.newest, d.id, d.failed_at, {error_text}
 FROM (
     SELECT queue, error_type, count(*) AS letters, max(number) AS newest
-    FROM thresher_dead WHERE MATCHES GROUP BY queue, error_type
+    FROM thresher_dead WHERE DEAD_MATCHES GROUP BY queue, error_type
 ) AS g JOIN thresher_dead AS d ON d.number = g.newest
 ORDER BY g.letters DESC, g.newest DESC
 
 -- name: newest_dead
 SELECT number, queue, error_type, id, tenant, failed_at, {error_text} FROM thresher_dead AS d
 WHERE number IN SELECTED(
-    SELECT number FROM thresher_dead WHERE number < :before AND MATCHES
+    SELECT number FROM thresher_dead WHERE number < :before AND DEAD_MATCHES
     ORDER BY number DESC LIMIT :limit
 )
 ORDER BY number DESC

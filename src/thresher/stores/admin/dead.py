@@ -13,7 +13,7 @@ from thresher.stores.queue.letters import delete
 PAGE = 1_000
 
 
-# Only the filters that were given: `Transaction.run` builds MATCHES from them.
+# Only the filters that were given: `Transaction.run` builds DEAD_MATCHES from them.
 Filters = dict[str, Any]
 
 

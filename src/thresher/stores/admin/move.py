@@ -15,7 +15,7 @@ from thresher.core.intake import RAW
 from thresher.core.policy.state import FOREVER, WELL, Batch, Health
 from thresher.stores.protocol import Transaction
 from thresher.stores.queue import batches, healths, leases, rows, states
-from thresher.stores.queue.ending import LISTENERS
+from thresher.stores.queue.listeners import LISTENERS
 from thresher.stores.store import Store
 
 

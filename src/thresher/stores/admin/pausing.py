@@ -91,8 +91,8 @@ def _hurry(tx: Transaction, queue: str, chosen: Callable[[str], bool]) -> None:
 
 
 def _end_backoffs(tx: Transaction, queue: str, chosen: Callable[[str], bool]) -> None:
-    """And Retry-Afters. A rule's delays stand."""
-    stored = [one for one in batches.of_queue(tx, queue) if chosen(one.scope)]
+    """And Retry-Afters. A rule's delays stand, and so does a deferral."""
+    stored = [b for b in batches.of_queue(tx, queue) if chosen(b.scope) and not b.batch.is_deferred]
     ids = [one.id for one in stored if not (one.batch.retrying and one.batch.retrying.by_rule)]
     tx.run("make_batches_due", ids=ids)
 

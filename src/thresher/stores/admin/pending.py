@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from thresher.core.errors import ConfigError
-from thresher.core.keys import decode_scope, encode_scope
+from thresher.core.keys import decode_scope, tenant_prefix
 from thresher.core.messages import Stub
 from thresher.core.policy.state import FOREVER, WELL, Batch
 from thresher.stores.admin.paging import bounded
@@ -24,7 +24,7 @@ PAGE = 2_000
 # `find` lists this many at first, for most callers want a screenful, and then the most.
 FIRST_LISTING, LONGEST_LISTING = 200, 250_000
 
-MessageState = Literal["waiting", "running", "retrying", "scheduled"]
+MessageState = Literal["waiting", "running", "retrying", "scheduled", "deferred"]
 Filters = dict[str, Any]  # only those that were given
 
 _decode_batch = msgspec.json.Decoder(Batch).decode
@@ -49,8 +49,6 @@ class Pending(Stub, gc=False):
 
     queue: str
     scope: str
-    id: str
-    sent_at: float
     state: MessageState
     held: bool
     wake_at: float | None
@@ -80,7 +78,6 @@ class Contents(NamedTuple):
     kind: str
     headers: str | None
     body: bytes
-    attempts: int
     first_failed_at: float | None
     error_type: str | None
     error: str | None
@@ -194,8 +191,8 @@ def parameters(
     given, leased = dict(filters), _leased(tx) if leased is None else leased
     given["leased"] = list(leased)
     given["running"] = [seq for seq, one in leased.items() if one.running]
-    if "tenant" in given:  # all of a tenant's scopes begin alike
-        given["tenant"] = encode_scope(given["tenant"], None).removesuffix("null]")
+    if "tenant" in given:
+        given["tenant"] = tenant_prefix(given["tenant"])
     for name in given.keys() & {"ref", "after"}:
         given[f"{name}_seq"], given[f"{name}_sent_at"] = parse_ref(given.pop(name))
     if given.pop("suspect", False):

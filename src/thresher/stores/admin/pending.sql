@@ -27,6 +27,12 @@ m.seq IN SET_OF(
     SELECT CAST(value AS bigint) FROM EACH(:suspects)
 )
 
+-- name: pending_if_key
+m.key IN TEXTS(:key)
+
+-- name: pending_if_bundle
+POSITION_IN(m.bundles, :bundle) > 0
+
 -- name: pending_if_since
 m.sent_at >= :since
 
@@ -49,6 +55,8 @@ CASE
     WHEN m.seq IN SET_OF(
         SELECT CAST(value AS bigint) FROM EACH(:running)
 ) THEN 'running'
+    WHEN {is_deferred} THEN 'deferred'
+    WHEN {was_deferred} THEN 'waiting'
     WHEN m.state = 'held' OR m.seq IN SET_OF(
         SELECT CAST(value AS bigint) FROM EACH(:leased)
 ) THEN 'retrying'
@@ -77,13 +85,12 @@ WHERE m.seq > :after AND PENDING_MATCHES ORDER BY m.seq LIMIT :limit
 -- name: pending_rows
 -- Whether it still matches, and then the fields of `Pending`. As a column, the filters cannot
 -- tempt the planner away from the primary key.
-SELECT PENDING_MATCHES, m.seq, m.key, m.token, m.reply_to, m.expires_at, m.queue, m.scope, m.id,
-    m.sent_at, {pending_state}, m.state = 'held', m.wake_at
+SELECT PENDING_MATCHES, {stub_columns}, m.queue, m.scope, {pending_state}, m.state = 'held', m.wake_at
 FROM thresher_messages AS m WHERE m.seq IN INTS(:seqs) ORDER BY m.place, m.seq
 
 -- name: pending_contents
 -- After `seq`, the fields of `Contents`.
-SELECT m.seq, m.kind, m.headers, m.body, m.attempts, m.first_failed_at, f.error_type, f.error,
+SELECT m.seq, m.kind, m.headers, m.body, m.first_failed_at, f.error_type, f.error,
     f.traceback, m.priority, m.version, m.place
 FROM thresher_messages AS m LEFT JOIN thresher_failures AS f ON f.id = m.failure_id
 WHERE m.seq IN INTS(:seqs)

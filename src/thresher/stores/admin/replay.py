@@ -12,12 +12,14 @@ from itertools import groupby, starmap
 from operator import attrgetter
 from typing import NamedTuple
 
+from thresher.core.endings import Recording
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow, Draft
 from thresher.core.versions import Rank, rank
 from thresher.stores.admin import dead
 from thresher.stores.admin.dead import Filters
 from thresher.stores.protocol import Database, Transaction
+from thresher.stores.queue.ending import Journal
 from thresher.stores.queue.letters import delete
 
 Redraft = Callable[[DeadRow], Draft | None]
@@ -69,6 +71,7 @@ def replay(
         queue, replayed = letters[0].queue, 0
         guard = guards.get(queue)
         with database.write(queue) as tx:
+            journal = Journal(tx, Recording())
             for numbers in dead.loadable(guard.whole_keys(tx, letters) if guard else letters):
                 drafts = _drafts(tx, numbers, redraft, force)
                 if guard:
@@ -79,7 +82,9 @@ def replay(
                 if drafts and not dry_run:
                     delete(tx, list(drafts))
                     tx.insert(list(drafts.values()))
+                    journal.changes.replayed += drafts.values()
                 replayed += len(drafts)
+            journal.close()
         yield replayed
 
 

@@ -3,14 +3,14 @@
 ORDER BY queue || '', scope, place, seq, number
 
 -- name: dead_in_queue_order
-SELECT number FROM thresher_dead WHERE number <= :last AND MATCHES {queue_order}
+SELECT number FROM thresher_dead WHERE number <= :last AND DEAD_MATCHES {queue_order}
 
 -- name: dead_listed
 SELECT number, {dead_size}, queue, scope, key FROM thresher_dead AS d
 WHERE number IN INTS(:numbers) {queue_order}
 
 -- name: dead_of_keys
-SELECT number, {dead_size}, queue, scope, key, version, number <= :last AND MATCHES, redacted
+SELECT number, {dead_size}, queue, scope, key, version, number <= :last AND DEAD_MATCHES, redacted
 FROM thresher_dead AS d
 WHERE number IN SELECTED(
     {letters_of_keys}

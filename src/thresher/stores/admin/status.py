@@ -63,7 +63,8 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class QueueStatus:
-    """The five counts are disjoint. `oldest_age` is in seconds, and leaves out `scheduled`."""
+    """The counts of states are disjoint. `oldest_age`, in seconds, leaves out the scheduled and the
+    deferred."""
 
     waiting: int
     running: int
@@ -87,10 +88,12 @@ class QueueStatus:
     scope_count: int = 0  # how many `scopes` would have, were it not cut short
     waits: tuple[Wait, ...] = ()  # why messages wait, other than for trouble
     unattended: bool = False  # no worker takes its messages, though it has some, or others have one
+    deferred: int = 0
+    deferred_since: datetime | None = None
 
     @property
     def pending(self) -> int:
-        return self.waiting + self.running + self.retrying + self.scheduled
+        return self.waiting + self.running + self.retrying + self.scheduled + self.deferred
 
 
 class _Failed(NamedTuple):
@@ -114,12 +117,15 @@ def read_status(
     feeds = feeds or {}
     counts: dict[str, Counter[str]] = defaultdict(Counter, {name: Counter() for name in handlers})
     oldest: dict[str, float] = {}
+    deferred_since: dict[str, datetime] = {}
     workers, schedules = defaultdict(list), read_schedules(database, timers)
     with database.read() as tx:
         now = tx.now
         for queue, state, count, since in tx.run("counts"):
             counts[queue][state] = int(count)
-            if since is not None and state != "scheduled":
+            if state == "first_deferred":
+                deferred_since[queue] = to_datetime(since)
+            elif since is not None and state not in ("scheduled", "deferred"):
                 oldest[queue] = min(since, oldest.get(queue, now))
         healths, failed = _read_trouble(tx)
         for worker, host, pid, queues, started, seen, phase in tx.run("workers"):
@@ -166,6 +172,8 @@ def read_status(
             scope_count=len(scopes),
             waits=tuple(waits[queue]),
             unattended=needs_worker and queue not in attended,
+            deferred=count["deferred"],
+            deferred_since=deferred_since.get(queue),
         )
     return statuses
 

@@ -1,17 +1,40 @@
+-- name: deferred_rows
+SELECT CAST(member.value AS bigint) FROM thresher_batches AS b, EACH(b.deferred) AS member
+WHERE b.deferred IS NOT NULL
+
+-- name: is_deferred
+m.state = 'held' AND m.seq IN SET_OF(
+    {deferred_rows} AND b.due_at > NOW()
+)
+
+-- name: was_deferred
+-- And so, unless it still is, only waits for a worker.
+m.state = 'held' AND m.seq IN SET_OF(
+    {deferred_rows}
+)
+
 -- name: counts
 -- One statement, so that the counts come from one snapshot. Beside the states, `calling` are the
 -- rows in running calls, and `in_batches` all that leases, stored batches and retries hold.
 -- A delayed row that is due counts as ready, though only a worker makes it so.
-SELECT queue, CASE WHEN state = 'scheduled' AND wake_at <= NOW() THEN 'ready' ELSE state END,
+SELECT queue,
+    CASE
+        WHEN {is_deferred} THEN 'deferred'
+        WHEN state = 'scheduled' AND wake_at <= NOW() OR {was_deferred} THEN 'ready'
+        ELSE state
+    END,
     count(*), min(CASE WHEN place > NOW() THEN NOW() ELSE place END)
-FROM thresher_messages GROUP BY 1, 2
+FROM thresher_messages AS m GROUP BY 1, 2
+UNION ALL
+SELECT queue, 'first_deferred', 0, min(deferred_since) FROM thresher_batches
+WHERE deferred IS NOT NULL AND due_at > NOW() GROUP BY queue
 UNION ALL
 SELECT queue, 'calling', sum(calling), NULL FROM thresher_leases WHERE fate IS NULL GROUP BY queue
 UNION ALL
 SELECT queue, 'in_batches', sum(members), NULL FROM (
     SELECT queue, members FROM thresher_leases
     UNION ALL
-    SELECT queue, members FROM thresher_batches
+    SELECT queue, members FROM thresher_batches WHERE deferred IS NULL
     UNION ALL
     SELECT queue, 1 FROM thresher_messages WHERE wake_at IS NOT NULL AND state = 'held'
 ) AS held GROUP BY queue
@@ -25,6 +48,7 @@ SELECT queue, scope, sum(suspects), min(CASE WHEN dead_at > 0 THEN failing_since
     min(CASE WHEN suspects > 0 THEN dead_at END)
 FROM (
     SELECT queue, scope, suspects, failing_since, due_at, dead_at FROM thresher_batches
+    WHERE deferred IS NULL
     UNION ALL
     SELECT queue, scope, suspects, failing_since, NULL, dead_at FROM thresher_leases WHERE retry = 1
 ) AS failed GROUP BY queue, scope

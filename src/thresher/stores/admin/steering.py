@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
+from thresher.core.endings import Fate, Recording
 from thresher.core.handlers import MAX_MEMBERS, AnyHandler
 from thresher.core.keys import decode_scope
 from thresher.core.messages import DeadRow
@@ -20,7 +21,6 @@ from thresher.stores.admin.pending import Contents, Pending, Selection, StoredBa
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue import (
     batches,
-    ending,
     failures,
     healths,
     leases,
@@ -28,7 +28,8 @@ from thresher.stores.queue import (
     scan,
     states,
 )
-from thresher.stores.queue.listener import Ending, Fate
+from thresher.stores.queue.ending import Journal
+from thresher.stores.queue.listener import Ending
 
 # The `error_type` of a dead letter whose message had never failed.
 NO_ERROR = "Operator"
@@ -44,17 +45,18 @@ def rehearse(database: Database, chosen: Selection) -> Iterator[int]:
         yield len(free)
 
 
-def discard(database: Database, chosen: Selection) -> Iterator[int]:
+def discard(database: Database, chosen: Selection, recording: Recording) -> Iterator[int]:
     for queue, seqs in chosen.pages:
         with _locked(database, queue) as tx:
             taken = _free(tx, queue, seqs, chosen)
-            remove(tx, queue, taken, [])
+            remove(Journal(tx, recording), queue, taken, [])
         yield len(taken)
 
 
 def dead_letter(
     database: Database,
     chosen: Selection,
+    recording: Recording,
     handlers: Mapping[str, AnyHandler],
     through_hook: Callable[[DeadRow], DeadRow],
 ) -> Iterator[int]:
@@ -75,7 +77,7 @@ def dead_letter(
             taken = [row for row in free if (row.ref, row.id) in made]
             [(back,)] = tx.run("next_place", keyed=True)
             dead = [_no_later(made[row.ref, row.id], back) for row in taken]
-            remove(tx, queue, taken, dead)
+            remove(Journal(tx, recording), queue, taken, dead)
             if queue in handlers and handlers[queue].coalesce_by:
                 redacted = [_no_later(plain[one.seq], back) for one in dead if one.redacted]
                 _supersede_behind(tx, handlers[queue], redacted)
@@ -96,24 +98,29 @@ def retry(database: Database, chosen: Selection) -> Iterator[int]:
         yield len(taken)
 
 
-def remove(tx: Transaction, queue: str, taken: list[Pending], dead: list[DeadRow]) -> None:
+def remove(journal: Journal, queue: str, taken: list[Pending], dead: list[DeadRow]) -> None:
     """The one way in which an operator takes rows out of a queue.
 
     `dead` has a letter for each of them, or is empty if they are discarded.
     """
+    tx, by_scope = journal.tx, defaultdict(list)
     letters.add(tx, dead)
     _trim_batches(tx, queue, taken)
     fate, by_seq = Fate.DEAD if dead else Fate.DISCARDED, {letter.seq: letter for letter in dead}
-    ending.end(tx, queue, [Ending(fate, taken, letters=by_seq)])
-    keys = defaultdict(set)
     for row in taken:
-        if row.key is not None:
-            keys[row.scope].add(row.key)
-    for scope in keys:  # enough for any handler's batch, for a stranded queue has none to ask
-        states.unblock(tx, queue, scope, keys[scope], MAX_MEMBERS)
-    _end_outages(tx, queue, {row.scope for row in taken})
+        by_scope[row.scope].append(row)
+    journal.end([
+        Ending(queue, scope, fate, rows, letters={row.seq: by_seq[row.seq] for row in rows if dead})
+        for scope, rows in by_scope.items()
+    ])  # fmt: skip
+    for scope, rows in by_scope.items():
+        if keys := {row.key for row in rows if row.key is not None}:
+            # Enough for any handler's batch, for a stranded queue has none to ask.
+            states.unblock(tx, queue, scope, keys, MAX_MEMBERS)
+    _end_outages(tx, queue, set(by_scope))
     if any(row.state == "retrying" for row in taken):
         failures.purge(tx, queue)
+    journal.close()
 
 
 @contextmanager
@@ -135,8 +142,8 @@ def _letter(row: Pending, contents: Contents, now: float) -> DeadRow:
     return DeadRow(
         row.queue, row.scope, decode_scope(row.scope)[0], row.id, contents.kind, row.key,
         contents.headers, contents.error_type or NO_ERROR, contents.error or "",
-        contents.traceback or "", GIVEN_UP, contents.attempts, row.sent_at, now, 0, contents.body,
-        contents.priority, contents.version, contents.sort_time, row.seq,
+        contents.traceback or "", GIVEN_UP, row.attempts, row.sent_at, now, 0, contents.body,
+        contents.priority, contents.version, contents.sort_time, row.seq, 0, row.bundles,
     )  # fmt: skip
 
 
@@ -179,7 +186,13 @@ def _trimmed(batch: Batch, gone: set[int], now: float) -> Batch | None:
     # An item's last member gives its value. With any of those gone, it is not the call that failed.
     if batch.suspect and any(item[-1] in gone for item in batch.items):
         return Batch(
-            batch.root, items, now, priority=batch.priority, whole=False, crashes=batch.crashes
+            batch.root,
+            items,
+            now,
+            priority=batch.priority,
+            whole=False,
+            crashes=batch.crashes,
+            deferral=batch.deferral,
         )
     return batch.only(items)
 

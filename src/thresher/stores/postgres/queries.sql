@@ -13,7 +13,7 @@ SELECT place FROM ({clock}) AS clock
 
 -- name: copy
 COPY thresher_messages (queue, scope, state, id, kind, key, token, headers, place, wake_at, sent_at,
-    expires_at, weight, body, ordered, priority, version, reply_to)
+    expires_at, weight, body, ordered, priority, version, reply_to, bundles)
 FROM STDIN (FORMAT BINARY)
 
 -- name: insert
@@ -21,19 +21,19 @@ WITH clock AS MATERIALIZED (
     {clock}
 )
 INSERT INTO thresher_messages (queue, scope, state, place, wake_at, id, kind, key, weight, token,
-    sent_at, expires_at, headers, body, ordered, priority, version, reply_to)
+    sent_at, expires_at, headers, body, ordered, priority, version, reply_to, bundles)
 SELECT d.queue, d.scope,
     CASE WHEN d.delay IS NOT NULL OR d.at > (SELECT now FROM clock) THEN 'scheduled' ELSE 'ready' END,
     greatest(d.at, (SELECT place FROM clock) + coalesce(d.delay, 0)),
     CASE WHEN d.at > (SELECT now FROM clock) THEN d.at ELSE (SELECT now FROM clock) + d.delay END,
     d.id, d.kind, d.key, d.weight, d.dedupe_key, coalesce(d.sent_at, (SELECT now FROM clock)),
     (SELECT now FROM clock) + d.expires_in, d.headers, decode(d.body, 'base64'), d.ordered,
-    coalesce(d.priority, 0), d.version, d.reply_to
+    coalesce(d.priority, 0), d.version, d.reply_to, d.bundles
 FROM json_to_recordset(CAST(:drafts AS json)) AS d (
     queue text, scope text, id text, kind text, body text, key text, weight double precision,
     headers text, dedupe_key text, delay double precision, expires_in double precision,
     sent_at double precision, ordered integer, priority integer, at double precision, version text,
-    reply_to text
+    reply_to text, bundles text
 )
 
 -- name: insert_one

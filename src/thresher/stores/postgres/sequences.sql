@@ -8,6 +8,7 @@ SELECT setval(name, used) FROM (VALUES
     (pg_get_serial_sequence('thresher_messages', 'seq'),
         greatest((SELECT max(seq) FROM thresher_messages), (SELECT max(seq) FROM thresher_dead))),
     (pg_get_serial_sequence('thresher_dead', 'number'), (SELECT max(number) FROM thresher_dead)),
+    (pg_get_serial_sequence('thresher_endings', 'number'), (SELECT max(number) FROM thresher_endings)),
     ('thresher_last_place', (
         SELECT CAST(max(place) * 1e6 AS bigint) FROM thresher_messages
         WHERE key IS NOT NULL AND state <> 'scheduled'))

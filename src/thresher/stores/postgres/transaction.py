@@ -54,6 +54,7 @@ def statements(schema: str) -> dict[str, str]:
             # IN (SELECT ... LIMIT n) may be run more than once, and take more than n.
             r"IN SELECTED\(((?s:.*?))\n\)": r"= ANY(ARRAY(\1))",
             r"POSITION_OF\((\w+)\)": r"(\1.place, \1.seq)",
+            r"POSITION_IN": "strpos",
             r"NOW\(\)": time.format(":now"),
             r"THIS_MOMENT\(\)": time.format(":virtual_now"),
             r"(?<![\w:]):(\w+)": r"%(\1)s",
@@ -111,7 +112,7 @@ class PostgresTransaction:
     def insert(self, drafts: Sequence[Draft]) -> None:
         d = drafts[0]
         rare = (d.key, d.weight, d.dedupe_key, d.delay, d.expires_in, d.sent_at, d.at, d.reply_to)
-        if len(drafts) == 1 and rare.count(None) == len(rare) and not d.priority:
+        if len(drafts) == 1 and rare.count(None) == len(rare) and not (d.priority or d.bundles):
             fields = {"id": d.id, "kind": d.kind, "headers": d.headers, "body": d.body}
             self.send("insert_one", queue=d.queue, scope=d.scope, **fields)
             return
@@ -125,7 +126,7 @@ class PostgresTransaction:
         [(now, place)] = self.run("clock", keyed=True)
         with self._copy(self._statements["copy"]) as copy:
             copy.set_types(
-                ["text"] * 8 + ["float8"] * 5 + ["bytea", "int4", "int4", "text", "text"]
+                ["text"] * 8 + ["float8"] * 5 + ["bytea", "int4", "int4", "text", "text", "text"]
             )
             for d in chain.from_iterable(chunks):
                 due = now + d.delay if d.delay else d.at if d.at and d.at > now else None
@@ -133,7 +134,7 @@ class PostgresTransaction:
                     d.queue, d.scope, "scheduled" if due else "ready", d.id, d.kind, d.key,
                     d.dedupe_key, d.headers, max(d.at or 0, place + (d.delay or 0)), due,
                     d.sent_at or now, None if d.expires_in is None else now + d.expires_in,
-                    d.weight, d.body, d.ordered, d.priority, d.version, d.reply_to,
+                    d.weight, d.body, d.ordered, d.priority, d.version, d.reply_to, d.bundles,
                 ))  # fmt: skip
 
     def lock(self, queue: str) -> None:

@@ -54,6 +54,8 @@ class _Record(Struct):
     pass_at: float | None
     dead_at: float
     apart: int
+    deferred_since: float | None
+    deferred: str | None
     batch: str
 
 
@@ -73,11 +75,13 @@ def add(tx: Transaction, queue: str, new: Iterable[New]) -> None:
     records = []
     for scope, batch, key in new:
         wakes = batch.stage if isinstance(batch.stage, Suspect) else Suspect()
+        since = batch.deferral.since if batch.deferral and batch.is_deferred else None
         record = _Record(
             new_id(), queue, scope, "suspect" if batch.suspect else "waiting", batch.priority,
             batch.due_at, batch.failure_seq, key, sum(map(len, batch.items)), batch.items[-1][-1],
             batch.suspects if batch.suspect else 0, batch.failing_since, batch.error,
             wakes.soon_at, wakes.pass_at, batch.dead_at, int(batch.runs_apart),
+            since, None if since is None else _encode(batch.members).decode(),
             _encode(batch).decode(),
         )  # fmt: skip
         records.append(record)

@@ -1,11 +1,13 @@
 -- name: add_batches
 INSERT INTO thresher_batches (id, queue, scope, state, priority, due_at, failure_seq, key, members,
-    last_seq, suspects, failing_since, awaits, soon_at, pass_at, dead_at, apart, batch)
+    last_seq, suspects, failing_since, awaits, soon_at, pass_at, dead_at, apart, deferred_since, deferred,
+    batch)
 SELECT * FROM RECORDS(
     id text, queue text, scope text, state text, priority integer, due_at double precision,
     failure_seq bigint, key text, members integer, last_seq bigint, suspects integer,
     failing_since double precision, awaits text, soon_at double precision,
-    pass_at double precision, dead_at double precision, apart integer, batch text
+    pass_at double precision, dead_at double precision, apart integer,
+    deferred_since double precision, deferred text, batch text
 ) AS r
 
 -- name: drop_batches

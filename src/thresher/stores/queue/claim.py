@@ -18,6 +18,7 @@ from thresher.core.policy.health import batch_size
 from thresher.core.policy.state import Batch, Health, Kind, Lease, Loss, Policy, Scope
 from thresher.stores.protocol import ExchangeTransaction
 from thresher.stores.queue import batches, fresh, keys, leases, rows, states
+from thresher.stores.queue.ending import Journal
 from thresher.stores.queue.limits import Meter
 from thresher.stores.queue.room import (
     MAX_ROWS,
@@ -39,6 +40,7 @@ class Claims:
     """What the claims of one exchange share, and what they leave for it to store."""
 
     tx: ExchangeTransaction
+    journal: Journal
     policy: Policy
     who: Claimant
     meter: Meter | None
@@ -188,7 +190,7 @@ class _Claim:
 
     def _do_chores(self, builder: Builder) -> None:
         if builder.passed_over:
-            fresh.do_chores(self._tx, self._line, builder)
+            fresh.do_chores(self._shared.journal, self._line, builder)
             self._shared.expired[self._line.scope] += len(builder.expired)
             self._shared.outdated += len(builder.outdated)
 
@@ -206,7 +208,7 @@ class _Claim:
             root = (members[0].last_call and repeated_call(members)) or next(shared.ids)
             batch = Batch(root, items, 0, len(items), scope.priority)
             if handler.coalesce_by:
-                members, batch = fresh.take_gathered(self._tx, self._line, formed, batch)
+                members, batch = fresh.take_gathered(shared.journal, self._line, formed, batch)
                 shared.expired[scope.name] += len(formed.rows) - len(members)
             if self._kind is Kind.CANARY:
                 batch = replace(batch, canary=True)
@@ -289,7 +291,7 @@ class _Claim:
     ) -> Answer:
         """A stored batch cannot run as it is. It loses what has expired, or else is broken up."""
         batches.drop(self._tx, ids)
-        fresh.discard(self._tx, self._line, expired)
+        fresh.discard(self._shared.journal, self._line, expired)
         self._shared.expired[self._line.scope] += len(expired)
         items = without(batch.items, [row.seq for row in expired])
         if not expired:

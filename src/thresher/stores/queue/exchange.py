@@ -5,17 +5,21 @@ On PostgreSQL it takes three round trips, however many calls there are:
 1. Take the queue's lock, and read the leases and healths that the settlements need.
 2. Write the settlements, and read the scopes and their ready rows.
 3. Write the new leases and the follow-up messages, and commit.
+
+Bundles add a round trip, to learn which have ended.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from thresher.core.messages import Draft
 from thresher.core.policy.state import Kind, Policy
 from thresher.core.settlement import Settlement
 from thresher.stores.protocol import Database, ExchangeTransaction
 from thresher.stores.queue import healths, keys, leases, publish, rows, scan
 from thresher.stores.queue.claim import Claims, claim, rows_to_read
+from thresher.stores.queue.ending import Journal
 from thresher.stores.queue.fresh import Head
 from thresher.stores.queue.limits import Meter
 from thresher.stores.queue.room import MAX_ROWS, Answer, Claimant, Reason, Room, Turn, Wait
@@ -33,7 +37,8 @@ def exchange(
     """Its leases may be used once the block has ended.
 
     Raises `Contended` if a follow-up has to wait for another transaction, because that would hold
-    up the whole queue. Unless it `waits`, so it does if another worker has the queue's lock.
+    up the whole queue. Unless it `waits`, so it does if another worker has the queue's lock. Raises
+    `BundleExists` if a call has used a bundle's id again.
     """
     with database.exchange(policy.handler.name, waits) as tx:
         opened = Exchange(tx, policy, who, settlements)
@@ -53,9 +58,11 @@ class Exchange:
         settlements: Sequence[Settlement],
     ) -> None:
         self._tx, self._policy, self._handler = tx, policy, policy.handler
+        self._journal = Journal(tx, policy.recording)
+        self.published: list[Draft] = []  # by the time that it has finished
         meter = Meter(tx, self._handler) if self._handler.limits else None
         read_queue = tx.send("queue_facts", queue=self._handler.name)
-        settler = Settler(tx, self._handler, settlements) if settlements else None
+        settler = Settler(self._journal, self._handler, settlements) if settlements else None
         [(health, unmarked, wake_at, highest)] = read_queue()
         self._health = healths.decode(health)
         self.highest_priority: int | None = highest  # of the queue's ready rows and stored batches
@@ -64,7 +71,7 @@ class Exchange:
             changes = zip(settlements, self.settled.changes, strict=True)
             meter.settle([s.lease for s, change in changes if change])
         self._store_follow_ups = publish.begin_insert(tx, self.settled.follow_ups, nowait=True)
-        self.claims = Claims(tx, policy, who, meter, self.settled.queue)
+        self.claims = Claims(tx, self._journal, policy, who, meter, self.settled.queue)
         self._stored = 0  # how many of the new leases have been
         self._unmarked = int(unmarked) - self.settled.unmarked_left
         self.now = tx.now
@@ -105,7 +112,8 @@ class Exchange:
         if shared.meter:
             shared.meter.store()
         healths.save_queue(tx, self._handler.name, self._health, shared.queue_health)
-        self._store_follow_ups()
+        self._journal.changes.follow_ups += self._store_follow_ups()
+        self.published = self._journal.changes.follow_ups + self._journal.close()
         # Large bodies are not needed before the commit, so they share its round trip.
         large = {row.seq: row for lease in shared.leases for row in lease.rows if row.body is None}
         bodies = rows.bodies(tx, list(large)) if large else dict

@@ -9,14 +9,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from thresher.core.coalescing import Coalescer
+from thresher.core.endings import Fate
 from thresher.core.forming import BatchBuilder, Builder, NewBatch
 from thresher.core.messages import FRONT, Hold, Row, Stub, position
 from thresher.core.ordering import without
 from thresher.core.policy import pacing
 from thresher.core.policy.state import Batch, Policy, Scope
 from thresher.stores.protocol import ExchangeTransaction, Transaction
-from thresher.stores.queue import ending, gather, keys, rows, states
-from thresher.stores.queue.listener import Ending, Fate
+from thresher.stores.queue import gather, keys, rows, states
+from thresher.stores.queue.ending import Journal
+from thresher.stores.queue.listener import Ending
 from thresher.stores.queue.rows import Line
 
 _hold = attrgetter("hold")
@@ -85,36 +87,38 @@ def ripe(
     return formed, math.inf
 
 
-def do_chores(tx: Transaction, line: Line, builder: Builder) -> None:
+def do_chores(journal: Journal, line: Line, builder: Builder) -> None:
     """Deal with what was passed over. A few blocked rows are cheaper to read past again."""
+    tx = journal.tx
     taken = sum([len(batch.rows) for batch in builder.closed])
     if builder.exhausted or 4 * len(builder.blocked) > taken:
         states.block(tx, [row.seq for row in builder.blocked])
     keys.unblock(tx, line.handler, line.scope, builder.orphaned_keys)
-    discard(tx, line, builder.expired)
+    discard(journal, line, builder.expired)
     if builder.promoting:
         keys.promote(tx, line, builder.promoting)
-    if outdated := builder.outdated:
-        ending.end(tx, line.handler.name, [Ending(Fate.OUTDATED, outdated, line.handler)])
-        keys.unblock(tx, line.handler, line.scope, [row.key for row in outdated])
+    discard(journal, line, builder.outdated, Fate.OUTDATED)
 
 
-def discard(tx: Transaction, line: Line, expired: Sequence[Row | Stub]) -> None:
-    ending.end(tx, line.handler.name, [Ending(Fate.EXPIRED, expired, line.handler)])
-    keys.unblock(tx, line.handler, line.scope, [row.key for row in expired])
+def discard(
+    journal: Journal, line: Line, ended: Sequence[Row | Stub], fate: Fate = Fate.EXPIRED
+) -> None:
+    journal.end([Ending(line.handler.name, line.scope, fate, ended, line.handler)])
+    keys.unblock(journal.tx, line.handler, line.scope, [row.key for row in ended])
 
 
 def take_gathered(
-    tx: Transaction, line: Line, formed: NewBatch, batch: Batch
+    journal: Journal, line: Line, formed: NewBatch, batch: Batch
 ) -> tuple[list[Row], Batch]:
     """Make a coalesced batch's rows ready, as are all of a new lease's. Some were blocked, or were
     suspects. Gives them in queue order, and the batch with those suspects' records."""
-    members = formed.rows
+    tx, members = journal.tx, formed.rows
     if formed.absorbed:
         suspicions = keys.replace_suspects(tx, line.handler.name, line.scope, formed)
         states.requeue(tx, [row.seq for row in members])
         expired = [row for row in members if row.has_expired(tx.now)]
-        discard(tx, line, [replace(row, key=None) for row in expired])
+        # Their keys stay with this batch.
+        journal.end([Ending(line.handler.name, line.scope, Fate.EXPIRED, expired, line.handler)])
         items = without(formed.items, [row.seq for row in expired])
         members = [row for row in members if not row.has_expired(tx.now)]
         batch = replace(batch, items=items, suspicions=suspicions)

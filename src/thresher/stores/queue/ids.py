@@ -10,10 +10,11 @@ reply. A call that has the old message may yet handle it, so the id is not taken
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from thresher.core.endings import Fate
 from thresher.core.messages import Draft, Row, Stub
 from thresher.stores.protocol import Transaction
 from thresher.stores.queue import leases, rows
-from thresher.stores.queue.listener import Ending, Fate, Listener, purge_by
+from thresher.stores.queue.listener import Ending, Listener, purge_by
 
 
 def remember(
@@ -92,4 +93,4 @@ def _in_calls(tx: Transaction, queue: str) -> set[str]:
     return {row.dedupe_key for row in rows.expired(tx, seqs)() if row.dedupe_key}
 
 
-LISTENER = Listener(_ended, purge_by("purge_ids"), _published, _moved)
+LISTENER = Listener(_ended, purge=purge_by("purge_ids"), published=_published, moved=_moved)

@@ -10,11 +10,12 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.messages import DeadRow, Position, Row, position
+from thresher.core.messages import DeadRow, Draft, Position, Row, position
 from thresher.core.settlement import Settlement
 from thresher.core.versions import by_version, is_lower
 from thresher.stores.protocol import Transaction
 from thresher.stores.queue.batches import new_id
+from thresher.stores.queue.listener import Changes, Listener
 
 SHORT_TEXT = 100
 
@@ -112,6 +113,13 @@ def supersede(tx: Transaction, handler: AnyHandler, values: Mapping[str, Sequenc
         tx.send("supersede", numbers=older)
 
 
+def _copies(tx: Transaction, changes: Changes) -> list[Draft]:
+    if not (copies_of := changes.recording.copies_of):
+        return []
+    letters = (letter for ending in changes.endings for letter in ending.letters.values())
+    return [draft for letter in letters for draft in copies_of(letter)]
+
+
 def _is_older(handler: AnyHandler, version: str | None, stood_at: Position, value: Value) -> bool:
     if handler.version_by and value.version is not None:
         if is_lower(version, value.version):
@@ -129,3 +137,6 @@ def _share_texts(tx: Transaction, letters: Sequence[DeadRow]) -> dict[_Text, str
     ]
     tx.send_many("add_errors", shared)
     return {(text.error, text.traceback): text.id for text in shared}
+
+
+LISTENER = Listener(closing=_copies)

@@ -1,19 +1,19 @@
 -- name: insert_dead
 INSERT INTO thresher_dead (queue, scope, tenant, id, kind, key, headers, error_type, error,
     traceback, error_id, reason, attempts, sent_at, failed_at, redacted, superseded, body, priority,
-    version, place, seq, hidden)
+    version, place, seq, hidden, bundles)
 
 -- name: add_dead
 {insert_dead}
 VALUES (:queue, :scope, :tenant, :id, :kind, :key, :headers, :error_type, :error, :traceback,
     :error_id, :reason, :attempts, :sent_at, :failed_at, :redacted, :superseded, :body, :priority,
-    :version, :sort_time, :seq, :hidden)
+    :version, :sort_time, :seq, :hidden, :bundles)
 
 -- name: add_dead_from_rows
 {insert_dead}
 SELECT m.queue, m.scope, r.tenant, m.id, m.kind, m.key, m.headers, r.error_type, r.error,
     r.traceback, r.error_id, r.reason, m.attempts + r.counted, m.sent_at, r.failed_at, 0, 0, m.body,
-    m.priority, m.version, m.place, m.seq, 0
+    m.priority, m.version, m.place, m.seq, 0, m.bundles
 FROM RECORDS(
     seqs text, tenant text, error_type text, error text, traceback text, error_id text,
     reason text, counted integer, failed_at double precision

@@ -11,12 +11,13 @@ from typing import IO
 
 import msgspec
 
+from thresher.core.bundles import NewBundle
 from thresher.core.errors import StoreError
 from thresher.core.messages import Draft
 from thresher.core.routing import CHUNK_BYTES
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue import ids
-from thresher.stores.queue.ending import LISTENERS
+from thresher.stores.queue import bundles, ids
+from thresher.stores.queue.listeners import LISTENERS
 
 SPOOL_IN_MEMORY = 16 * 2**20
 
@@ -29,16 +30,27 @@ def is_one_statement(chunks: Iterable[list[Draft]]) -> bool:
     return isinstance(chunks, list) and len(chunks) == 1 and not _has_ids(chunks[0])
 
 
-def insert_chunks(tx: Transaction, chunks: Iterable[list[Draft]]) -> int:
+def insert_chunks(
+    tx: Transaction, chunks: Iterable[list[Draft]], bundle: NewBundle | None = None
+) -> int:
     """Gives the number of drafts that were dropped as repeats."""
-    if isinstance(chunks, list):
-        return sum(insert(tx, drafts) for drafts in chunks)
-    repeats = 0
-    for has_ids, run in groupby(chunks, _has_ids):
-        if has_ids:
+    given = repeats = 0
+
+    def counted() -> Iterator[list[Draft]]:
+        nonlocal given
+        for drafts in chunks:
+            given += len(drafts)
+            yield drafts
+
+    if bundle:
+        bundles.begin(tx, [bundle])
+    for has_ids, run in groupby(counted(), _has_ids):
+        if has_ids or isinstance(chunks, list):
             repeats += sum(insert(tx, drafts) for drafts in run)
         else:
             tx.insert_stream(run)
+    if bundle:
+        insert(tx, bundles.fill(tx, bundle, given - repeats))
     return repeats
 
 
@@ -47,13 +59,13 @@ def _has_ids(drafts: Sequence[Draft]) -> bool:
 
 
 def insert(tx: Transaction, drafts: Sequence[Draft]) -> int:
-    return len(drafts) - begin_insert(tx, drafts)()
+    return len(drafts) - len(begin_insert(tx, drafts)())
 
 
 def begin_insert(
     tx: Transaction, drafts: Sequence[Draft], nowait: bool = False
-) -> Callable[[], int]:
-    """Send the drafts' ids. What it returns stores and counts those that are no repeats."""
+) -> Callable[[], Sequence[Draft]]:
+    """Send the drafts' ids. What it returns stores and gives those that are no repeats."""
     if not _has_ids(drafts):
         return lambda: _insert_in_parts(tx, drafts)
     if nowait:
@@ -64,7 +76,7 @@ def begin_insert(
             by_queue[draft.queue].add(draft.dedupe_key)
     remembered = ids.remember(tx, by_queue)
 
-    def store() -> int:
+    def store() -> Sequence[Draft]:
         new, kept = remembered(), []
         for draft in drafts:
             if not draft.dedupe_key:
@@ -79,7 +91,7 @@ def begin_insert(
     return store
 
 
-def _insert_in_parts(tx: Transaction, drafts: Sequence[Draft]) -> int:
+def _insert_in_parts(tx: Transaction, drafts: Sequence[Draft]) -> Sequence[Draft]:
     """One call's follow-ups may be gigabytes, which no statement can take."""
     start = 0
     if sum(map(len, map(_body, drafts))) > 2 * CHUNK_BYTES:
@@ -92,7 +104,7 @@ def _insert_in_parts(tx: Transaction, drafts: Sequence[Draft]) -> int:
             size += len(draft.body)
     if drafts:
         tx.insert(drafts[start:])
-    return len(drafts)
+    return drafts
 
 
 @contextmanager

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from thresher.core.diagnosis import leaves
+from thresher.core.endings import Fate
 from thresher.core.errors import error_text, printable
 from thresher.core.replies import NONE, Reply, failed
 from thresher.core.requests import Request
 from thresher.core.routing import CHUNK_BYTES
 from thresher.core.settlement import Settlement
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue.listener import Ending, Fate, Listener, purge_by
+from thresher.stores.queue.listener import Ending, Listener, purge_by
 
 # A repeat of an id may be waiting in another process, so its reply outlives the first reading.
 KEEP_AFTER_READING = 60
@@ -113,4 +114,4 @@ def _ended_ids(tx: Transaction, requests: Sequence[Request]) -> dict[str, Reply 
     return ended
 
 
-LISTENER = Listener(_ended, purge_by("purge_replies"))
+LISTENER = Listener(_ended, purge=purge_by("purge_replies"))

@@ -1,10 +1,13 @@
 -- name: row_columns_but_body
 seq, place, id, kind, key, weight, headers, token, reply_to, sent_at, expires_at, attempts,
-failing_since, last_call, length(body) + coalesce(length(headers), 0)
+bundles, failing_since, last_call, length(body) + coalesce(length(headers), 0)
 
 -- name: row_columns
 -- The fields of `Row`. A large body is read later, once its row is known to be in a batch.
 {row_columns_but_body}, CASE WHEN length(body) <= 16384 THEN body END
+
+-- name: stub_columns
+m.seq, m.id, m.key, m.token, m.reply_to, m.sent_at, m.expires_at, m.attempts, m.bundles
 
 -- name: arrived_at
 -- As `Row.arrived_at`.
@@ -76,5 +79,5 @@ SELECT seq, body FROM thresher_messages WHERE seq IN INTS(:seqs)
 SELECT seq, key FROM thresher_messages WHERE seq IN INTS(:seqs) AND key IS NOT NULL
 
 -- name: expired_rows
-SELECT seq, key, token, reply_to, expires_at FROM thresher_messages
+SELECT {stub_columns} FROM thresher_messages AS m
 WHERE seq IN INTS(:seqs) AND expires_at <= NOW()

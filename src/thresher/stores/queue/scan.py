@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from thresher.core.policy.state import Health, Policy, Scope
+from thresher.core.policy.state import FOREVER, Health, Policy, Scope
 from thresher.stores.protocol import Database, Record, Transaction
 from thresher.stores.queue import healths
 from thresher.stores.queue.room import Turn
@@ -89,6 +89,7 @@ def _parameters(policy: Policy, turn: Turn, state: QueueState, with_rows: bool) 
         "queue": handler.name,
         "priority": turn.priority,
         "role": policy.mode.role.value,
+        "deferred_until": float(policy.mode.started_at) if policy.mode.draining else FOREVER,
         "size": handler.size,
         "max_weight": handler.max_weight and float(handler.max_weight),
         "ripe_before": state.now + 1 if never_counts else state.now - handler.max_wait,

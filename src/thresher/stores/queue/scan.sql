@@ -44,6 +44,7 @@ queue = :queue AND priority = :priority AND state = 'ready'
 
 -- name: batches_of_s
 FROM thresher_batches WHERE queue = :queue AND scope = s.scope AND {is_offered}
+    AND (deferred IS NULL OR due_at <= :deferred_until)
 
 -- name: any_batch
 (SELECT scope FROM thresher_batches WHERE queue = :queue ORDER BY scope LIMIT 1) IS NOT NULL

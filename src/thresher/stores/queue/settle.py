@@ -1,21 +1,22 @@
 """Recording verdicts: every member's fate and the follow-up messages, for many calls at once."""
 
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
 
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
+from thresher.core.endings import Fate
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Draft, Row
 from thresher.core.ordering import without
 from thresher.core.policy import health
-from thresher.core.policy.state import WELL, Health
+from thresher.core.policy.state import WELL, Health, Policy
 from thresher.core.policy.throttling import MAX_WAIT
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Transaction
 from thresher.stores.queue import (
     batches,
-    ending,
     failures,
     healths,
     keys,
@@ -24,7 +25,8 @@ from thresher.stores.queue import (
     publish,
     states,
 )
-from thresher.stores.queue.listener import Ending, Fate
+from thresher.stores.queue.ending import Journal
+from thresher.stores.queue.listener import Ending
 
 
 class Settled(Struct):
@@ -41,52 +43,64 @@ class LeaseLost(Exception):
     """Another worker has taken the call. Nothing was recorded."""
 
 
-def commit_with_handler(tx: Transaction, handler: AnyHandler, settlement: Settlement) -> None:
+def commit_with_handler(tx: Transaction, policy: Policy, settlement: Settlement) -> None:
     """Record what must commit with a handler's own writes: the rows that end, and the follow-ups.
 
     It does not take the queue's lock. The call's lease stays, without those rows, and the next
     exchange records the rest. Should the worker die first, the lease is lost like any other.
     """
-    batch = settlement.lease.batch
-    items = without(batch.items, [row.seq for row in settlement.ended_rows()])
-    is_held = leases.shrink(tx, settlement.lease, replace(batch.only(items), count=len(items)))
-    _end(tx, handler, [settlement], {settlement.lease.scope})
+    batch, deferred = settlement.lease.batch, settlement.verdict.deferred
+    if deferred and deferred.items == batch.items:  # its writes may rely on its checkpoint
+        batch = replace(batch, deferral=deferred.deferral)
+    else:
+        batch = batch.only(without(batch.items, [row.seq for row in settlement.ended_rows()]))
+    is_held = leases.shrink(tx, settlement.lease, replace(batch, count=len(batch.items)))
+    journal = Journal(tx, policy.recording)
+    _end(journal, policy.handler, [settlement], {settlement.lease.scope})
     store_follow_ups = publish.begin_insert(tx, settlement.follow_ups)
     if not is_held():
         raise LeaseLost
-    store_follow_ups()
+    journal.changes.follow_ups += store_follow_ups()
+    journal.close()
 
 
 def _end(
-    tx: Transaction, handler: AnyHandler, settled: list[Settlement], with_letters: Container[str]
+    journal: Journal, handler: AnyHandler, settled: list[Settlement], with_letters: Container[str]
 ) -> None:
     """Take out the rows that these calls have ended. Only some scopes have dead letters."""
-    letters.add_settled(tx, [s for s in settled if s.letters])
-    plain: list[Row] = []  # thousands of calls may have nothing more to say of their rows
-    endings = [Ending(Fate.HANDLED, plain, handler)]
+    letters.add_settled(journal.tx, [s for s in settled if s.letters])
+    # By scope. Thousands of calls may have nothing more to say of their rows.
+    plain: dict[str, tuple[list[Row], list[float]]] = defaultdict(lambda: ([], []))
+    endings: list[Ending] = []
     for s in settled:
         if len(s.verdict.handled) == len(s.lease.rows) and not (s.replies or handler.version_by):
-            plain += s.lease.rows
+            rows, seconds = plain[s.lease.scope]
+            rows += s.lease.rows
+            seconds += [s.seconds] * len(s.lease.rows)
         else:
             endings += _endings(handler, s)
-    ending.end(tx, handler.name, endings)
+        journal.changes.bundles += s.bundles
+    for scope, (rows, seconds) in plain.items():
+        endings.append(Ending(handler.name, scope, Fate.HANDLED, rows, handler, seconds=seconds))
+    journal.end(endings)
     if handler.coalesce_by:
-        keys.supersede(
-            tx, handler, [s for s in settled if s.letters or s.lease.scope in with_letters]
-        )
+        with_older = [s for s in settled if s.letters or s.lease.scope in with_letters]
+        keys.supersede(journal.tx, handler, with_older)
 
 
-def _endings(handler: AnyHandler, call: Settlement) -> list[Ending]:
-    verdict, rows = call.verdict, call.lease.rows
-    handled, discarded, dead = (
-        [row for row in rows if row.seq in seqs]
-        for seqs in (set(verdict.handled), set(verdict.discarded), verdict.dead)
-    )
-    return [
-        Ending(Fate.HANDLED, handled, handler, call),
-        Ending(Fate.DISCARDED, discarded, handler, call),
-        Ending(Fate.DEAD, dead, handler, call, {one.seq: one for one in call.letters}),
-    ]
+def _endings(handler: AnyHandler, call: Settlement) -> Iterator[Ending]:
+    verdict, lease = call.verdict, call.lease
+    fates = {
+        Fate.HANDLED: verdict.handled,
+        Fate.DISCARDED: verdict.discarded,
+        Fate.DEAD: verdict.dead,
+    }
+    for fate, members in fates.items():
+        if seqs := set(members):
+            rows = [row for row in lease.rows if row.seq in seqs]
+            its_letters = {one.seq: one for one in call.letters if fate is Fate.DEAD}
+            seconds = [call.seconds] * len(rows) if verdict.counted else []
+            yield Ending(handler.name, lease.scope, fate, rows, handler, call, its_letters, seconds)
 
 
 def _is_as_listed(settlement: Settlement, listed: Raw) -> bool:
@@ -102,9 +116,10 @@ class Settler:
     """Making one sends its reads. The transaction holds the queue's lock."""
 
     def __init__(
-        self, tx: Transaction, handler: AnyHandler, settlements: Sequence[Settlement]
+        self, journal: Journal, handler: AnyHandler, settlements: Sequence[Settlement]
     ) -> None:
-        self._tx = tx
+        self._journal = journal
+        self._tx = tx = journal.tx
         self._handler = handler
         self._settlements = settlements
         self._leases = leases.read(tx, {s.lease.id for s in settlements})
@@ -124,7 +139,7 @@ class Settler:
         ]
         with_blocked, with_letters = self._key_trouble()
         uncommitted = [s for s in settled if not s.committed]
-        _end(self._tx, self._handler, uncommitted, with_letters)
+        _end(self._journal, self._handler, uncommitted, with_letters)
         self._keep(troubled, result)
         failures.record(self._tx, self._handler.name, [s for s, _ in troubled])
         self._wake_suspects(settled, changes)

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from thresher.core.keys import encode_scope
+from thresher.core.endings import Fate
+from thresher.core.keys import tenant_prefix
 from thresher.core.messages import Row
 from thresher.core.versions import is_lower
 from thresher.stores.protocol import Database, Transaction
-from thresher.stores.queue.listener import Ending, Fate, Listener
+from thresher.stores.queue.listener import Ending, Listener
 
 MEMORY = 86_400
 
@@ -36,7 +37,7 @@ def _moved(tx: Transaction, old: str, new: str) -> None:
 
 def forget(database: Database, queue: str, tenant: str | None, keys: list[str] | None) -> int:
     """Of a tenant in all its groups, and of these encoded keys. None means all. Gives the count."""
-    prefix = "" if tenant is None else encode_scope(tenant, None).removesuffix("null]")
+    prefix = "" if tenant is None else tenant_prefix(tenant)
     where = {"queue": queue, "prefix": prefix, "length": len(prefix)}
     with database.write(queue) as tx:
         if keys is None:
@@ -63,4 +64,4 @@ def _save(tx: Transaction, queue: str, by_scope: Mapping[str, dict[str, str]]) -
         tx.send("remember_versions", queue=queue, scope=scope, versions=versions, seconds=MEMORY)
 
 
-LISTENER = Listener(_ended, _purge, moved=_moved)
+LISTENER = Listener(_ended, purge=_purge, moved=_moved)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from thresher.core.endings import Recording
 from thresher.core.handlers import AnyHandler
 from thresher.core.intake import Taken
 from thresher.core.messages import DeadRow
 from thresher.core.times import to_datetime
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue import ids, publish
+from thresher.stores.queue.ending import Journal
 from thresher.stores.queue.letters import add as add_letters
 from thresher.stores.sources import receipts
 
@@ -36,6 +38,7 @@ def store_records(
     handlers: Mapping[str, AnyHandler],
     taken: Taken,
     new_receipts: Sequence[receipts.Receipt],
+    recording: Recording,
 ) -> list[DeadRow]:
     """Store all or none, less the repeats of a dedupe key. Returns the letters that were new."""
     drafts, letters = taken
@@ -46,6 +49,9 @@ def store_records(
         # They have no key, so nothing will tell whether a newer value has been handled since.
         coalescing = [name for name, handler in handlers.items() if handler.coalesce_by]
         add_letters(tx, new, superseded=coalescing)
+        journal = Journal(tx, recording)
+        journal.reject(new)
+        journal.close()
     return new
 
 

@@ -28,7 +28,7 @@ WATCH_INTERVAL = 0.03
 WATCH_AFTER_REQUEST = (0.001, 0.01)
 EXPECT_REQUESTS_FOR = 600.0
 # Shrinking a file copies what is in use, while writers wait. So a worker waits until little is.
-MOST_TO_COPY = 32 * 2**20
+MOST_TO_COPY = 128 * 2**20  # above the history of a million messages
 LEAST_TO_FREE = 32 * 2**20
 
 _FIXES = {

@@ -30,11 +30,11 @@ seq BETWEEN value AND value + :width - 1
 -- name: insert
 -- `SQLiteTransaction.insert` adds the rows to select from.
 INSERT INTO thresher_messages (seq, queue, scope, state, place, wake_at, id, kind, key, weight,
-    token, sent_at, expires_at, headers, body, ordered, priority, version, reply_to)
+    token, sent_at, expires_at, headers, body, ordered, priority, version, reply_to, bundles)
 SELECT :seq, :queue, :scope, iif(:delay IS NOT NULL OR :at > NOW(), 'scheduled', 'ready'),
     iif(:at > :place, :at, :place + coalesce(:delay, 0)), iif(:at > NOW(), :at, NOW() + :delay),
     :id, :kind, :key, :weight, :dedupe_key, coalesce(:sent_at, NOW()), NOW() + :expires_in,
-    :headers, :body, :ordered, :priority, :version, :reply_to
+    :headers, :body, :ordered, :priority, :version, :reply_to, :bundles
 
 -- name: unblock
 WITH keys AS MATERIALIZED (

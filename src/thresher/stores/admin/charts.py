@@ -34,18 +34,18 @@ def count_backlog(database: Database, queue: str) -> int:
 def add(database: Database, tallies: Mapping[str, Tally]) -> None:
     with database.write() as tx:
         for queue in sorted(tallies):  # workers that lock in the same order cannot deadlock
-            tx.run("add_history", queue=queue, slot=slot_at(tx.now), **asdict(tallies[queue]))
+            tx.run("add_tally", queue=queue, slot=slot_at(tx.now), **asdict(tallies[queue]))
 
 
 def trim(database: Database) -> None:
     with database.write() as tx:
-        tx.run("trim_history", slot=slot_at(tx.now) - SLOTS)
+        tx.run("trim_tallies", slot=slot_at(tx.now) - SLOTS)
 
 
 def read(database: Database) -> dict[str, dict[int, Tally]]:
     """Each queue's tallies by slot, oldest first. There are none for a time with no worker."""
     queues: dict[str, dict[int, Tally]] = defaultdict(dict)
     with database.read() as tx:
-        for queue, slot, *counts in tx.run("history", slot=slot_at(tx.now) - SLOTS):
+        for queue, slot, *counts in tx.run("tallies", slot=slot_at(tx.now) - SLOTS):
             queues[queue][slot] = Tally(*counts)
     return dict(queues)

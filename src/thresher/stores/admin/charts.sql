@@ -1,15 +1,15 @@
--- name: add_history
-INSERT INTO thresher_history AS h (queue, slot, handled, dead, calls, items, backlog)
+-- name: add_tally
+INSERT INTO thresher_charts AS h (queue, slot, handled, dead, calls, items, backlog)
 VALUES (:queue, :slot, :handled, :dead, :calls, :items, :backlog)
 ON CONFLICT (queue, slot) DO UPDATE SET handled = h.handled + excluded.handled,
     dead = h.dead + excluded.dead, calls = h.calls + excluded.calls,
     items = h.items + excluded.items, backlog = coalesce(excluded.backlog, h.backlog)
 
--- name: trim_history
-DELETE FROM thresher_history WHERE slot < :slot
+-- name: trim_tallies
+DELETE FROM thresher_charts WHERE slot < :slot
 
--- name: history
-SELECT queue, slot, handled, dead, calls, items, backlog FROM thresher_history
+-- name: tallies
+SELECT queue, slot, handled, dead, calls, items, backlog FROM thresher_charts
 WHERE slot >= :slot ORDER BY queue, slot
 
 -- name: backlog

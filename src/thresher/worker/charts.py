@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow
-from thresher.stores.admin import history
-from thresher.stores.admin.history import Tally
+from thresher.stores.admin import charts
+from thresher.stores.admin.charts import Tally
 from thresher.stores.store import Store
 from thresher.worker.observer import Observer, Report
 
@@ -20,7 +20,7 @@ FIRST_REST = 60
 TRIM_INTERVAL = 300
 
 
-class History(Observer):
+class Charts(Observer):
     def __init__(self, queues: Iterable[str]) -> None:
         self._lock = threading.Lock()
         self._tallies: dict[str, Tally] = defaultdict(Tally)
@@ -54,20 +54,20 @@ class History(Observer):
         if self._sample_at == -math.inf and sum(t.handled for t in tallies.values()) >= FLAT_OUT:
             self._count_at = dict.fromkeys(self._count_at, now + FIRST_REST)
         if now >= self._sample_at:
-            self._sample_at = now + history.SLOT
+            self._sample_at = now + charts.SLOT
             for queue in self._count_at:  # even an empty tally shows that a worker was up
                 tallies[queue].backlog = self._backlog(store, queue)
         if tallies:
-            history.add(database, tallies)
+            charts.add(database, tallies)
         if now >= self._trim_at:
             self._trim_at = now + TRIM_INTERVAL
-            history.trim(database)
+            charts.trim(database)
 
     def _backlog(self, store: Store, queue: str) -> int | None:
         clock = store.database.clock
         started = clock.monotonic()
         if started < self._count_at[queue]:
             return None
-        backlog = history.count_backlog(store.database, queue)
+        backlog = charts.count_backlog(store.database, queue)
         self._count_at[queue] = started + REST * (clock.monotonic() - started)
         return backlog
