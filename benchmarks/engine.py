@@ -21,9 +21,11 @@ from benchmarks.workload import (
     events,
     peak_megabytes,
 )
+from thresher.stores.queue.bundles import newest
 
 HOT_KEYS = 40
 HOUR = 3600
+SMALL_BUNDLE = 10
 TENANT_SIZES = {"tenants": SIZE, "small-tenants": SMALL_TENANT}
 HELD_BACK = ("blocked", "delayed", "paused")
 KEYS = {
@@ -93,8 +95,14 @@ def fill(place: Place, count: int, shape: str = "") -> None:
         options["tenant"] = lambda event: f"t{event.number % tenants}"
     if shape == "ids":
         options["id"] = lambda event: str(uuid.uuid4())
+    if shape == "bundle":
+        options["bundle"] = thresher.Bundle("all")
     with open_app(place, batch(print, shape)) as app:
-        app.publish_many(events(count), **options)
+        if shape == "small-bundles":
+            for first in range(0, count, SMALL_BUNDLE):
+                app.publish_many(events(SMALL_BUNDLE, first), bundle=thresher.Bundle(str(first)))
+        else:
+            app.publish_many(events(count), **options)
 
 
 def hold_back(place: Place, count: int, shape: str) -> None:
@@ -119,8 +127,12 @@ def hold_back(place: Place, count: int, shape: str) -> None:
 def drain(place: Place, count: int, shape: str = "", **options: Any) -> dict[str, float]:
     tally = Tally(count)
     handlers = [batch(tally.handle, shape), *([receipts] if shape == "follow-ups" else [])]
+    if shape == "no-history":
+        options["history"] = 0
     with open_app(place, *handlers, **options) as app:
         rate = timed_drain(app, expect(count, shape))
+        if shape.endswith(("bundle", "bundles")):
+            check(next(newest(app.runtime.database, unfinished=True), None), None, "a bundle left")
     if shape == "hot":
         check(tally.seen[-HOT_KEYS:].count(1), HOT_KEYS, "keys that ended on their newest value")
     else:
@@ -128,6 +140,19 @@ def drain(place: Place, count: int, shape: str = "", **options: Any) -> dict[str
     if shape in TENANT_SIZES:
         check(tally.calls, count // TENANT_SIZES[shape], "calls, at one for each tenant")
     return {"rate": rate, "megabytes": peak_megabytes()}
+
+
+def find_ended(place: Place, count: int) -> dict[str, float]:
+    """The slowest of three searches for an id, among all the messages of a drain."""
+    with open_app(place, batch(lambda items: None)) as app:
+        ids = app.publish_many(events(count))
+        app.drain()
+        seconds = []
+        for id in (ids[-count // 2], ids[-count // 10], ids[-1]):
+            started = time.monotonic()
+            check([ended.id for ended in app.history.find(ids=[id])], [id], "the search")
+            seconds.append(time.monotonic() - started)
+    return {"search": 1000 * max(seconds)}
 
 
 def expect(count: int, shape: str) -> thresher.Drained:

@@ -74,6 +74,8 @@ SHAPES = {
     "ids": "Published with random ids",
     "follow-ups": "A follow-up for each message",
     "dead": "All dead-lettered",
+    "bundle": "One bundle",
+    "small-bundles": "10,000 bundles of 10",
     "tenants": "1,000 tenants with 500 messages each",
     "small-tenants": "3,000 tenants with 3 messages each",
     "blocked": "Behind as many that wait for their key",
@@ -91,11 +93,14 @@ WORKER = {
     "flow.limit-calls": "Share of a limit of 20 calls a second that 4 workers use",
     "flow.limit-weight": "The same, where its weight is the tighter",
     "backlog.memory": "Peak memory with a backlog of a million, MB",
+    "history.rate": "Rate of a drain over that of one with `history=0`",
+    "history.search": "Finding an id in a history of a million, ms",
     "concurrent.rate": "500 async calls at once, 50 ms each: share of the ideal rate",
     "concurrent.threads": "Threads for those 500 calls",
     "trips.plain": "Round trips to the server for a batch",
     "workers.plain": "Rate of 4 workers over that of 1, at 50 ms a batch",
     "workers.keys": "The same with `order_by`",
+    "workers.bundle": "Rate of 4 workers on one bundle over that with none",
 }
 SLOW_SINGLES = {f"single.{name}": title for name, (title, *_) in plan.SLOW_SINGLES.items()}
 # Each label's row for Thresher, and for pgqueuer.

@@ -59,6 +59,7 @@ FIGURES = {
     "round_trip": Figure("a round trip through the proxy, ms", "under", 1),
     "calls": Figure("calls a second", "at least", 0),
     "repeats": Figure("finished calls that one kill repeats", "at most", 0),
+    "search": Figure("to find an id, ms", "under", 0),
     "reply": Figure("request to reply, ms", "under", 1),
     "idle": Figure("an idle worker's share of a core, %", "under", 2),
 }
@@ -145,6 +146,8 @@ def _batches(store: str) -> Rows:
         ("ids", "ids", "published with random ids", 100_000, 0.4),
         ("follow-ups", "follow-ups", "a follow-up for each message", 100_000, 0.4),
         ("dead", "dead", "all dead-lettered", 100_000, 0.4),
+        ("bundle", "bundle", "one bundle", backlog, 0.7),
+        ("small-bundles", "small-bundles", "10,000 bundles of 10", 100_000, 0.3),
         ("blocked", "blocked", "behind as many blocked", backlog, 0.7),
         ("delayed", "delayed", "behind as many delayed", backlog, 0.7),
         ("paused", "paused", "behind as many paused", backlog, 0.7),
@@ -157,6 +160,11 @@ def _batches(store: str) -> Rows:
     for shape, title in FLOW.items():
         case = _ours(store, title, "flow", backlog, options={"shape": shape})
         yield f"flow.{shape}", Target(case, 0.5, plain)
+    bare = _ours(store, "drain, `history=0`", "engine", backlog, options={"shape": "no-history"})
+    yield "history.rate", Target(plain, 0.9, bare)
+    fields = {"steps": ("find_ended",), "once": True}
+    ended = _ours(store, "a history of a million", "engine", 1_000_000, **fields)
+    yield "history.search", Target(ended, 500, figure="search")
     deep = _ours(store, "a backlog of a million", "engine", 1_000_000)
     yield "backlog.rate", Target(deep, 0.7, plain)
     yield "backlog.memory", Target(deep, 100, figure="megabytes")
@@ -226,6 +234,17 @@ def _server(store: str) -> Rows:
             for who, workers in [("1 worker", 1), ("4 workers", 4)]
         )
         yield f"workers.{name}", Target(four, 3.5, one)
+    plain, bundled = (
+        _ours(
+            store,
+            f"4 workers, no wait{title}",
+            "processes",
+            300_000,
+            options={"shape": shape, "workers": 4, "call": 0},
+        )
+        for shape, title in [("", ""), ("bundle", ", one bundle")]
+    )
+    yield "workers.bundle", Target(bundled, 0.7, plain)
     for name, shape in [("plain", ""), ("order", "ordered"), ("dead", "dead")]:
         fields = {"options": {"shape": shape}, "least": 10 * SIZE, "once": True}
         counted = _ours(store, f"round trips, {name}", "round_trips", 30 * SIZE, **fields)

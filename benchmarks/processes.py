@@ -31,12 +31,14 @@ def pending(app: thresher.App) -> int:
     return sum(queue.pending for queue in app.status().values())
 
 
-def fill(place: Place, count: int, workers: int, shape: str = "") -> None:
+def fill(place: Place, count: int, workers: int, shape: str = "", call: float = 0) -> None:
     engine.fill(place, count, shape)
 
 
-def drain(place: Place, count: int, workers: int, shape: str = "") -> dict[str, float]:
-    """Workers that start together, and whose every call takes 50 ms. Timed by the calls."""
+def drain(
+    place: Place, count: int, workers: int, shape: str = "", call: float = CALL_SECONDS
+) -> dict[str, float]:
+    """Workers that start together, and whose every call takes as long. Timed by the calls."""
     tally = Tally(count)
     tally.seen = mmap.mmap(-1, count)  # shared with the children
     handled, started, ended = forks.Value("q"), forks.Value("d"), forks.Value("d")
@@ -44,7 +46,7 @@ def drain(place: Place, count: int, workers: int, shape: str = "") -> dict[str, 
 
     def handle(items: list[Event]) -> None:
         started.value = started.value or time.monotonic()
-        time.sleep(CALL_SECONDS)
+        time.sleep(call)
         tally.handle(items)
         with handled.get_lock():
             handled.value += len(items)
@@ -97,7 +99,7 @@ def latency(place: Place, count: int) -> dict[str, float]:
 
 
 def steady(place: Place, count: int, seconds: float) -> list[dict[str, float]]:
-    """A worker here and a publisher elsewhere. Each message is queued for two handlers."""
+    """A worker here and a publisher elsewhere. Each message is in a bundle, for two handlers."""
     tally, delays, samples = Tally(count), [], []
     go = forks.Event()
     periods = max(2, round(seconds / 60))
@@ -114,7 +116,8 @@ def steady(place: Place, count: int, seconds: float) -> list[dict[str, float]]:
             started = time.monotonic()
             for first in range(0, count, STEADY_CHUNK):
                 time.sleep(max(0, started + seconds * first / count - time.monotonic()))
-                app.publish_many(events(min(STEADY_CHUNK, count - first), first))
+                chunk = events(min(STEADY_CHUNK, count - first), first)
+                app.publish_many(chunk, bundle=thresher.Bundle(str(first)))
 
     def watch() -> None:
         go.set()
@@ -130,6 +133,7 @@ def steady(place: Place, count: int, seconds: float) -> list[dict[str, float]]:
                 "cpu": 100 * (time.process_time() - used) / elapsed,
                 "milliseconds": 1000 * statistics.median(delays or [float("inf")]),
                 "pending": pending(app),
+                "history": app.history.count(),
                 "store": store_megabytes(place),
                 "megabytes": peak_megabytes(),
             }

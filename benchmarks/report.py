@@ -93,6 +93,7 @@ def steady(samples: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
     columns = {
         "minute": ("Minute", "g"),
         "rate": ("Per second", ",.0f"),
+        "history": ("History", ",.0f"),
         "store": ("Store, MB", ".1f"),
         "milliseconds": ("Delay, ms", ",.0f"),
         "cpu": ("Worker CPU, %", ".0f"),
@@ -103,7 +104,7 @@ def steady(samples: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
         for store, series in samples.items()
         for sample in (series[0], series[-1])
     ]
-    return table(["Store", *(title for title, _ in columns.values())], "<>>>>>>", rows)
+    return table(["Store", *(title for title, _ in columns.values())], "<>>>>>>>", rows)
 
 
 def setting(kinds: Iterable[str], peers: bool) -> str:

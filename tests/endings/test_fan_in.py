@@ -48,7 +48,9 @@ MODULE = """
 """
 
 
-def test_each_documents_then_is_published_once_and_the_imports_last(project, shared_url, open_app):
+def test_accounted_each_documents_then_is_published_once_and_the_imports_last(
+    project, shared_url, open_app
+):
     project.env["THRESHER_STORE"] = shared_url
     project.write("library.py", MODULE)
     script = (

@@ -58,5 +58,5 @@ def test_few_tries_in_quiet_queues(group):
 
 @pytest.mark.soak
 @pytest.mark.parametrize("group", range(GROUPS))
-def test_every_message_and_bundle_ends_once_and_never_early(group):
+def test_accounted_every_message_and_bundle_ends_once_and_never_early(group):
     play(BundleWorld, group, 40, 2_000)
