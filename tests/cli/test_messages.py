@@ -57,9 +57,10 @@ def test_show_prints_a_suspect_in_full(shop, cli):
 def test_an_id_that_is_not_there_is_explained(shop, cli):
     app = stock(shop)
     app.messages.dead_letter(ids=["o3"])
+    assert "o3 became a dead letter" in cli("messages show shop:app o3").output
     for command, cause in [
-        ("messages show shop:app o3", "is a dead letter"),
-        ("messages retry shop:app o9", "not in the store"),
+        ("messages show shop:app o9", "never published"),
+        ("messages retry shop:app o9", "never published"),
         ("messages discard shop:app o4 --state retrying", "the other filters"),
         ("dead show shop:app o4", "still pending"),
     ]:

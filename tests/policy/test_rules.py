@@ -46,7 +46,25 @@ def batch(count, **fields):
 def lease(batch, scope=WELL, queue=WELL, kind=Kind.RESUME):
     seqs = [seq for item in batch.items[: batch.count] for seq in item]
     rows = [
-        Row(n, 0, str(n), "Job", None, None, None, None, None, 0, None, 0, None, None, 2, b"{}")
+        Row(
+            n,
+            0,
+            str(n),
+            "Job",
+            None,
+            None,
+            None,
+            None,
+            None,
+            0,
+            None,
+            0,
+            None,
+            None,
+            None,
+            2,
+            b"{}",
+        )
         for n in seqs
     ]
     return Lease("id", "work", "", kind, batch, rows, {}, NOW, scope, queue)
