@@ -263,7 +263,7 @@ def test_a_coroutine_is_cancelled_at_its_timeout(open_app, url):
     assert "0.05 s" in letter.error
 
 
-def test_a_late_thread_keeps_its_key_until_it_returns_and_has_then_failed(make_app, clock):
+def test_a_late_thread_keeps_its_key_until_it_returns_and_is_then_handled(make_app, clock):
     started, release = threading.Event(), threading.Event()
 
     def act(items):
@@ -281,7 +281,7 @@ def test_a_late_thread_keeps_its_key_until_it_returns_and_has_then_failed(make_a
     assert Stepper(app).claim() is None
     release.set()
     draining.join()
-    assert spy.calls == [[0], [0], [1]]
+    assert spy.calls == [[0], [1]]
 
 
 def test_a_worker_stops_without_a_hung_thread_but_after_its_other_calls(make_app, clock):

@@ -99,7 +99,7 @@ def test_a_fastapi_lifespan_lends_its_loop_and_starts_no_worker(app):
         entered.append(app)
         yield asyncio.get_running_loop()
 
-    app.runtime.lifespan = lambda: own_lifespan(app)
+    app.runtime.lifespan = own_lifespan
 
     @asynccontextmanager
     async def lifespan(api):

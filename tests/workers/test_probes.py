@@ -66,7 +66,7 @@ def test_a_store_that_is_away_fails_only_ready(project, server):
     project.write("loaded", "")
     shop.start("--health-port", f"127.0.0.2:{(port := free_port())}")
     eventually(lambda: ask(port, "/ready", "127.0.0.2") == 200)
-    server.stop()
+    server.crash()
     eventually(lambda: ask(port, "/ready", "127.0.0.2") == 503)
     assert ask(port, "/live", "127.0.0.2") == 200
     server.start()

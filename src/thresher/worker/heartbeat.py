@@ -57,7 +57,7 @@ class Heartbeat:
     def renew(self) -> float:
         context = self._context
         return leases.renew(
-            self._database, context.id, context.queues, context.phase, context.lease
+            self._database, context.id, context.queues, context.lease, context.phase
         )
 
     def release_unknown(self) -> bool:

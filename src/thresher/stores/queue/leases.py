@@ -170,7 +170,7 @@ def any_ahead(tx: Transaction, queue: str) -> bool:
 
 
 def renew(
-    database: Database, worker: str, queues: list[str], phase: Phase, seconds: float
+    database: Database, worker: str, queues: list[str], seconds: float, phase: Phase = Phase.WORKING
 ) -> float:
     """Renew all of a worker's leases, with one write. Gives the store's time."""
     host, pid = socket.gethostname(), os.getpid()
