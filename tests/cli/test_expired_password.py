@@ -16,7 +16,7 @@ from thresher.worker.process import Pulse, Ready
 from thresher.worker.supervisor import Display, Supervisor
 
 
-def worker(folder, lives, worker_id, apart, pipe):
+def worker(folder, lives, worker_id, contact, apart, pipe):
     """Lives the next of its lives: it sends a URL, and then a last pulse unless it crashes."""
     life = len(list(Path(folder).glob("life-*")))
     Path(folder, f"life-{life}").touch()

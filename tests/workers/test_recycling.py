@@ -5,7 +5,11 @@ import signal
 
 import pytest
 
+from tests.support.messages import Job, Spy
 from tests.support.processes import eventually, is_running
+from tests.support.stepper import Stepper
+from tests.workers.conftest import Shop
+from thresher.worker.dispatcher import Dispatcher
 
 SHOP = """
     kept = []
@@ -122,3 +126,59 @@ def test_ctrl_z_stops_the_workers_too(small_shop):
     supervisor.send_signal(signal.SIGCONT)
     small_shop.publish("[Mail(0)]")
     assert small_shop.wait_for("mailed") == worker
+
+
+def test_there_are_at_most_twice_as_many_workers_as_processes(small_shop):
+    small_shop.deploy(SHOP.format(action="").replace("handler\n", "handler(concurrency=1)\n"))
+    small_shop.publish("map(Export, range(3))")
+    small_shop.start("--max-calls=1")
+    workers = [small_shop.wait_for("began", count) for count in (1, 2)]
+    eventually(lambda: f"Worker {workers[1]} will be replaced once" in small_shop.log)
+    assert small_shop.thresher("status").returncode == 0  # as long as a third would take to start
+    assert small_shop.phases() == dict.fromkeys(workers, "replaced")
+    small_shop.release()
+    small_shop.wait_for("exported", 3)
+
+
+@pytest.mark.parametrize(("start_takes", "takes_over"), [(1, True), (16, False)])
+def test_a_replacement_carries_on_the_wait_for_a_silent_worker_unless_there_was_a_gap(
+    make_app, clock, start_takes, takes_over
+):
+    app = make_app(Spy(max_wait=0).handler)
+    app.publish(Job(0))
+    silent, contact = Stepper(app), None
+    silent.heartbeat.beat()
+    silent.claim()
+    for _ in range(35):
+        clock.advance(start_takes)
+        worker = Stepper(app)
+        worker.context.contact = contact
+        worker.heartbeat.beat()
+        contact = worker.context.contact
+    assert bool(worker.claim()) == takes_over
+
+
+def test_workers_that_live_for_less_than_a_lease_take_over_from_a_lost_machine(
+    project, postgres_url
+):
+    shop = Shop(project, postgres_url)
+    shop.deploy(SHOP.format(action="").replace("export])", "export], lease=10)"))
+    shop.publish("[Export(0)]")
+    lost = shop.start()
+    shop.wait_for("began")
+    project.kill(lost)
+    shop.publish("map(Mail, range(1000))")
+    shop.start("--max-calls=1")
+    shop.wait_for("began", 2)
+
+
+def test_no_handler_always_gets_a_workers_few_calls(make_app):
+    app = make_app(*[Spy(name=name, size=1, max_wait=0).handler for name in "ab"])
+    app.publish_many(map(Job, range(20)))
+    served = set()
+    for seed in range(10):
+        context = Stepper(app, seed).context
+        context.calls_left = 1
+        (dispatcher := Dispatcher(context)).step()
+        served.update(call.handler.name for call in dispatcher.calls())
+    assert served == {"a", "b"}

@@ -22,6 +22,7 @@ from thresher.cli.logs import app_has_log_handlers, log_to
 from thresher.core.errors import ConfigError
 from thresher.core.policy.state import Mode, Role
 from thresher.stores.queue.leases import Phase
+from thresher.worker.context import Contact
 from thresher.worker.observer import Observer, Report
 from thresher.worker.process import PULSE_INTERVAL, Failure, Pulse, Ready
 from thresher.worker.records import log
@@ -49,7 +50,9 @@ class Options(NamedTuple):
     forward_logs: bool  # the supervisor is drawing a progress bar
 
 
-def main(options: Options, worker_id: str, apart: str | None, pipe: Connection) -> None:
+def main(
+    options: Options, worker_id: str, contact: Contact | None, apart: str | None, pipe: Connection
+) -> None:
     os.setpgid(0, 0)  # so that whatever its handlers start can be ended with it
     if apart:
         options = options._replace(mode=Mode(role=Role.APART), only=[apart])
@@ -63,7 +66,7 @@ def main(options: Options, worker_id: str, apart: str | None, pipe: Connection) 
             _Forward(child) if options.forward_logs else logging.StreamHandler(), options.log_level
         )
         with suppress(asyncio.CancelledError):  # by a signal, as it started
-            run_loop(child.work(app, worker_id))
+            run_loop(child.work(app, worker_id, contact))
     except Exception as error:
         child.send(Failure(describe(error)))
         sys.exit(1)
@@ -121,13 +124,13 @@ class _Child(Observer):
         self._has_called = False
         self._needed_at = math.inf  # in `Role.APART`
 
-    async def work(self, app: App, worker_id: str) -> None:
+    async def work(self, app: App, worker_id: str, contact: Contact | None) -> None:
         options, runtime, self._starting = self._options, app.runtime, asyncio.current_task()
         draining = options.mode.draining
         only = None if options.only is None else _split(options.only, app)
         handlers = runtime.select(only, _split(options.exclude, app))
         context = runtime.worker_context(options.mode, [self], handlers)
-        context.id, context.calls_left = worker_id, options.max_calls
+        context.id, context.contact, context.calls_left = worker_id, contact, options.max_calls
         if options.mode.role is Role.APART:
             context.phase = Phase.APART
         store = context.store
@@ -240,7 +243,13 @@ class _Child(Observer):
             )
             self.send(
                 Pulse(
-                    worker.counts, hung, self._finished, leaving, beat.is_answered, beat.due_apart
+                    worker.counts,
+                    hung,
+                    self._finished,
+                    leaving,
+                    beat.is_answered,
+                    beat.due_apart,
+                    worker.context.contact,
                 )
             )
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from thresher.core.allowance import Durations
 from thresher.core.context import BatchContext
@@ -28,6 +28,14 @@ from thresher.worker.observer import Observer
 Middleware = Callable[
     [BatchContext], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
 ]
+
+
+class Contact(NamedTuple):
+    """A run of heartbeats with no gap. Processes on one machine share the monotonic clock."""
+
+    last: float
+    since: float
+    offset: float  # of the store's clock from the monotonic one
 
 
 @dataclass
@@ -52,6 +60,7 @@ class WorkerContext:
     random: Random = field(default_factory=Random)
     states: Mapping[str, Any] = field(default_factory=dict)  # by handler, what its lifespan yielded
     phase: Phase = Phase.WORKING
+    contact: Contact | None = None  # with the store. At first, that of the workers before it.
     calls_left: float = math.inf  # that it may lease before it is replaced
     loop: asyncio.AbstractEventLoop | None = None  # where coroutines run
     # Each call runs in a fresh copy of these.

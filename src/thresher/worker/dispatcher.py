@@ -49,9 +49,12 @@ class Dispatcher:
         self._wake, self._is_draining = wake, context.mode.draining
         self._start = start if len(self.queues) > 1 and not self._database.one_writer else None
         self._crash_limits = CrashLimits(self.queues.values(), most_calls)
+        names = list(self.queues)
+        if context.calls_left < math.inf:  # the lane that is served first may use them all
+            context.random.shuffle(names)
         self._lanes = {
-            name: Lane(context, calls, self._crash_limits, self._tell_lanes)
-            for name, calls in self.queues.items()
+            name: Lane(context, self.queues[name], self._crash_limits, self._tell_lanes)
+            for name in names
         }
         self.threads = ThreadShares(context.threads, self.queues.values())
         self._away: dict[Lane, float] = {}  # those on threads of their own, and since when

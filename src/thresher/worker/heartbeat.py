@@ -8,7 +8,7 @@ from thresher.core.policy.state import Role
 from thresher.core.policy.throttling import MAX_WAIT
 from thresher.stores.admin import pausing
 from thresher.stores.queue import batches, leases
-from thresher.worker.context import WorkerContext
+from thresher.worker.context import Contact, WorkerContext
 from thresher.worker.dispatcher import Dispatcher
 
 SLOWEST_BEAT = 2.0
@@ -27,26 +27,23 @@ class Heartbeat:
         self._dispatcher = dispatcher
         self._wake = wake
         self._database = context.store.database
-        self._renewed_at: float | None = None
-        self._offset = 0.0  # of the store's clock from the monotonic one
-        self._patient_until = 0.0
         self._from_the_future: set[tuple[str, str]] = set()
 
     def beat(self) -> None:
         """What has kept this worker from the store may have kept the others too, so after a gap
         they get time to renew. So they do after a jump of the store's clock. A worker that is
-        starting cannot tell, and assumes a gap."""
+        starting assumes a gap, unless it carries on the contact of those before it."""
         context, database = self._context, self._database
         went_back = self._end_waits_from_the_future()  # first: its last beat may be the only sign
         stored_at = self.renew()
-        now, last = database.clock.monotonic(), self._renewed_at
-        jump = 0 if last is None else stored_at - now - self._offset
-        self._renewed_at, self._offset = now, stored_at - now
-        if last is None or max(now - last, abs(jump)) > context.lease / 2:
-            # With one writer there is no connection to make anew, only a lock to wait for.
-            patience = 2 * self.interval if database.one_writer else context.lease
-            self._patient_until = now + patience
-        reaped = now >= self._patient_until and leases.reap(database)
+        now, before = database.clock.monotonic(), context.contact
+        since, offset = now, stored_at - now
+        if before and max(now - before.last, abs(offset - before.offset)) <= context.lease / 2:
+            since = before.since
+        context.contact = Contact(now, since, offset)
+        # With one writer there is no connection to make anew, only a lock to wait for.
+        patience = 2 * self.interval if database.one_writer else context.lease
+        reaped = now >= since + patience and leases.reap(database)
         if self.release_unknown() or reaped or went_back:
             self._wake()
         self._tell_lost_calls()
@@ -73,8 +70,8 @@ class Heartbeat:
     def _missed_a_beat(self) -> None:
         """Cut off for a whole lease, it must assume that another worker has its calls. With one
         writer, whatever keeps it from the store, such as its own handler, keeps them all."""
-        self.is_answered, database = False, self._database
-        silence = database.clock.monotonic() - (self._renewed_at or 0)
+        self.is_answered, database, contact = False, self._database, self._context.contact
+        silence = database.clock.monotonic() - (contact.last if contact else 0)
         if silence > self._context.lease and not database.one_writer:
             for call in self._dispatcher.calls():
                 call.is_lost = True

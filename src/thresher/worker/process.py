@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from thresher.stores.queue.batches import new_id
+from thresher.worker.context import Contact
 from thresher.worker.totals import Drained
 
 PULSE_INTERVAL = 0.5
@@ -33,21 +34,22 @@ class Pulse(NamedTuple):
     leaving: bool = False  # it takes no more work, though there may be some
     store_answers: bool = True
     due_apart: Sequence[str] = ()  # queues with a batch due that needs a process of its own
+    contact: Contact | None = None
 
 
 class Failure(NamedTuple):
     text: str
 
 
-# Runs in the new process, given the worker's id, its `apart`, and its end of the pipe. It must
-# make itself the leader of a process group.
-Entry = Callable[[str, str | None, Connection], None]
+# Runs in the new process, given the worker's id, the contact that it carries on, its `apart`, and
+# its end of the pipe. It must make itself the leader of a process group.
+Entry = Callable[[str, Contact | None, str | None, Connection], None]
 
 
 class WorkerProcess:
     """Making one starts it. With `apart`, it runs only that queue's batches that need a process."""
 
-    def __init__(self, entry: Entry, apart: str | None = None) -> None:
+    def __init__(self, entry: Entry, contact: Contact | None, apart: str | None = None) -> None:
         self.id, self.apart = new_id(), apart
         self.heard_at = time.monotonic()
         self.ready_at: float | None = None
@@ -56,7 +58,7 @@ class WorkerProcess:
         self.is_replaced = self.is_told_to_stop = False
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=entry, args=(self.id, apart, theirs))
+        self.process = context.Process(target=entry, args=(self.id, contact, apart, theirs))
         self.process.start()
         self.pid = self.process.pid
         theirs.close()

@@ -12,6 +12,7 @@ from thresher.core.policy.state import Loss
 from thresher.stores import open_store
 from thresher.stores.queue.leases import retire
 from thresher.stores.store import Store
+from thresher.worker.context import Contact
 from thresher.worker.process import Entry, Failure, Pulse, Ready, WorkerProcess
 from thresher.worker.records import log
 from thresher.worker.relay import Logged, Relay
@@ -46,6 +47,8 @@ class Supervisor:
         self._workers: list[WorkerProcess] = []
         self._starts = [0.0] * processes  # when each missing worker is to be started
         self._start_apart_at: dict[str, float] = {}  # by queue, after such a process has failed
+        self._most_workers = 2 * processes  # with those that are leaving, which still hold memory
+        self._contact: Contact | None = None  # the newest that any worker has reported
         self._failed_starts = 0
         self._ended = Drained()
         self._ready: Ready | None = None
@@ -107,6 +110,10 @@ class Supervisor:
     def _stopping(self) -> bool:
         return bool(self.signalled or self._fatal or self._told_to_stop)
 
+    @property
+    def _room(self) -> int:
+        return self._most_workers - sum(not worker.apart for worker in self._workers)
+
     def _on_signal(self, number: int, frame: object) -> None:
         self._impatient = self.signalled is not None
         self.signalled = number
@@ -123,14 +130,15 @@ class Supervisor:
         now = time.monotonic()
         if self._stopping:
             return
-        self._workers += [WorkerProcess(self._entry) for at in self._starts if at <= now]
-        self._starts = [at for at in self._starts if at > now]
+        for at in [at for at in self._starts if at <= now][: self._room]:
+            self._starts.remove(at)
+            self._workers.append(WorkerProcess(self._entry, self._contact))
         apart = {worker.apart for worker in self._workers if worker.apart}
         due = {queue for one in self._workers if not one.apart for queue in one.pulse.due_apart}
         wanted = [queue for queue in due - apart if self._start_apart_at.get(queue, 0) <= now]
         for queue in sorted(wanted)[: MOST_APART - len(apart)]:
             log.info("%s: starting a process for batches that workers have died under.", queue)
-            self._workers.append(WorkerProcess(self._entry, queue))
+            self._workers.append(WorkerProcess(self._entry, self._contact, queue))
 
     def _listen(self) -> None:
         pipes = [worker.pipe for worker in self._workers if not worker.pipe.closed]
@@ -179,12 +187,15 @@ class Supervisor:
         if pulse.hung and not worker.pulse.hung:  # it ends once its other calls have
             log.error("Worker %s has a hung call. Replacing it.", worker.pid)
         worker.pulse, self._store_answers = pulse, pulse.store_answers
+        self._contact = max(filter(None, [self._contact, pulse.contact]), default=None)
         if pulse.leaving and not worker.is_replaced:
             worker.is_replaced = True
             # In a drain the next one might end first, and miss what the last calls publish.
             if not (worker.apart or self._draining):
                 self._failed_starts = 0
                 self._starts.append(0)
+                if len(self._starts) > self._room and not self._stopping:
+                    log.info("Worker %s will be replaced once a worker has ended.", worker.pid)
         live = [other.pulse.counts for other in self._workers]
         self._display.progressed(sum(live, self._ended))
 
