@@ -179,3 +179,36 @@ def test_in_the_harness():
         harness.publish(*jobs(3))
         assert harness.drain() == thresher.Drained(left=3)
         assert harness.advance(2 * HOUR + 1).handled == 3
+
+
+@pytest.mark.parametrize("retried_first", [False, True])
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    "refuse",
+    [
+        lambda outcome, item: outcome.retry(item),
+        lambda outcome, item: outcome.retry(item, 60),
+        lambda outcome, item: outcome.fail(item, ValueError()),
+    ],
+    ids=["retry", "delay", "fail"],
+)
+def test_items_that_all_start_afresh_get_a_new_id(make_app, refuse, count, retried_first):
+    submitted, busy = [], [True] * retried_first
+
+    @thresher.batch(max_wait=0)
+    def work(items: list[Job], batch: thresher.BatchContext, outcome: thresher.Outcome):
+        if busy and busy.pop():
+            for item in items:
+                outcome.retry(item, 60)
+        elif not batch.checkpoint:
+            submitted.append(batch.id)
+            outcome.defer(10, len(submitted))
+        elif batch.checkpoint < 3:
+            for item in items:
+                refuse(outcome, item)
+
+    app = make_app(work)
+    app.publish_many(jobs(count))
+    Stepper(app).run(HOUR)
+    assert app.history.count(fate="handled") == count
+    assert len(set(submitted)) == len(submitted) >= 3

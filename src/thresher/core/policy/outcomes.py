@@ -22,6 +22,7 @@ from thresher.core.policy.state import (
     Signal,
     Suspect,
     Verdict,
+    derived_id,
 )
 from thresher.core.policy.verdicts import Judge
 from thresher.core.rules import Death, Poison, Said
@@ -86,7 +87,7 @@ class _Outcome(NamedTuple):
             pause=max(pauses, default=None),
             pause_all=any(part.pause_all for part in parts),
             retry_after=max((part.retry_after for part in parts), default=0),
-            repeats=waiting == len(self.rows),
+            repeats=waiting == len(self.rows) and not lease.batch.deferral,
             undone=self.undone or failed_all,
         )
 
@@ -141,11 +142,12 @@ class _Outcome(NamedTuple):
         return Verdict(retry=dict.fromkeys(item, now + delay), errors=dict.fromkeys(item, None))
 
     def _batch_of(self, item: Members) -> Batch:
-        """As it would be if the item had been by itself all along."""
+        """As it would be if the item had been by itself all along. It leaves any checkpoint
+        behind, and the id with it: a provider would answer that id with the job that failed."""
         old = self.call.lease.batch
         known = old.suspicions.get(item[-1])
         batch = Batch(
-            old.root,
+            derived_id(old.root, old.deferral.since) if old.deferral else old.root,
             [item],
             count=1,
             priority=old.priority,

@@ -308,8 +308,11 @@ class Lease(Struct, gc=False):
         """The same for the same members of the same batch."""
         if self.batch.whole and self.batch.count == len(self.batch.items):
             return self.batch.root
-        members = f"{self.batch.root}{[row.seq for row in self.rows]}"
-        return hashlib.blake2b(members.encode(), digest_size=16).hexdigest()
+        return derived_id(self.batch.root, [row.seq for row in self.rows])
+
+
+def derived_id(root: str, difference: object) -> str:
+    return hashlib.blake2b(f"{root}{difference}".encode(), digest_size=16).hexdigest()
 
 
 class Judging(Struct, frozen=True):
@@ -346,8 +349,8 @@ class Verdict(Struct, frozen=True, gc=False):
     discarded: Sequence[int] = ()
     dead: Mapping[int, Death] = _NONE
     retry: Mapping[int, float] = _NONE  # those that were given a delay, and when each is due
-    repeats: bool = False  # an `Outcome` has all the members run again
-    deferred: Batch | None = None  # the call's items, which are among `batches` too
+    repeats: bool = False  # an `Outcome` has all the members run again, under the same id
+    deferred: Batch | None = None  # what is put aside, which is among `batches` too
     undone: bool = False  # the call returned, but its writes and follow-ups do not count
     requeued: Sequence[int] = ()
     batches: Sequence[Batch] = ()

@@ -209,6 +209,9 @@ class Settler:
             retry |= verdict.retry
             if verdict.repeats:
                 states.note_call(self._tx, list(staying), lease.call_id)
+            elif verdict.deferred and any(row.last_call for row in lease.rows):
+                # The id that they have noted now names a job, so a fresh start must not have it.
+                states.note_call(self._tx, list(staying), batches.new_id())
             by_seq = {row.seq: row for row in lease.rows}
             for batch in verdict.batches:
                 if verdict.has_failure:
