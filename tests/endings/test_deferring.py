@@ -212,3 +212,56 @@ def test_items_that_all_start_afresh_get_a_new_id(make_app, refuse, count, retri
     Stepper(app).run(HOUR)
     assert app.history.count(fate="handled") == count
     assert len(set(submitted)) == len(submitted) >= 3
+
+
+def polling(make_app, clock, act, **options):
+    """200 items of 10 keys, in one job of two hours. Every call goes through `act` first."""
+    submitted, handled = [], []
+
+    @thresher.batch(**{"size": 200, "max_wait": 0, "order_by": by_key, **options})
+    def work(items: list[Job], batch: thresher.BatchContext, outcome: thresher.Outcome):
+        act(items, batch)
+        if not batch.checkpoint:
+            submitted.extend(items)
+            outcome.defer(600, clock.now() + 2 * HOUR)
+        elif clock.now() < batch.checkpoint:
+            outcome.defer(600, batch.checkpoint)
+        else:
+            handled.extend(items)
+
+    app = make_app(work)
+    app.publish_many(jobs(200, keys=10))
+    return app, submitted, handled
+
+
+def in_key_order(items):
+    return sorted(items, key=by_key)
+
+
+@pytest.mark.parametrize("order_by", [by_key, None])
+@pytest.mark.parametrize("outage", [0.5, 30, 300])
+def test_an_outage_while_polling_submits_nothing_again(make_app, clock, outage, order_by):
+    begins, calls = clock.now() + 600, []
+
+    def act(items, batch):
+        calls.append(items)
+        if begins <= clock.now() < begins + outage:
+            raise ConnectionError
+
+    app, submitted, handled = polling(make_app, clock, act, order_by=order_by)
+    Stepper(app).run(3 * HOUR)
+    assert len(submitted) == len(handled) == 200
+    assert len(calls) < 1000  # it has not been broken into items that each poll alone
+    assert not order_by or in_key_order(handled) == in_key_order(submitted)
+
+
+def test_the_items_behind_one_that_dies_keep_the_checkpoint(make_app, clock):
+    def act(items, batch):
+        if batch.checkpoint and clock.now() > batch.checkpoint and Job(13, "k3") in items:
+            raise ValueError
+
+    app, submitted, handled = polling(make_app, clock, act)
+    Stepper(app).run(4 * HOUR)
+    assert [letter.message.n for letter in app.dead_letters.find()] == [13]
+    assert len(submitted) == 200
+    assert in_key_order(handled) == in_key_order(job for job in submitted if job.n != 13)

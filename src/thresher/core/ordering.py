@@ -42,6 +42,11 @@ def followers(items: list[Members], waiting: Iterable[int], keys: Mapping[int, s
     return behind
 
 
+def shares_key(members: Iterable[int], items: list[Members], keys: Mapping[int, str]) -> bool:
+    own = {keys[seq] for seq in members if seq in keys}
+    return any(keys.get(seq) in own for item in items for seq in item)
+
+
 def first_in_line(items: list[Members], index: int, keys: Mapping[int, str]) -> int:
     """The index of the item that must run before this one, or its own if none must."""
     for earlier in reversed(range(index if keys else 0)):

@@ -14,7 +14,8 @@ A batch is at one of three stages, each with its module. At any, its items may b
 
     Retrying -> Probing   several items are out of attempts, or an isolate rule matches
     Retrying -> Suspect   a single item is out of attempts, or any batch under `Probe.none`
-    Probing  -> Suspect   an item fails alone. The rest stay `Probing`.
+    Probing  -> Suspect   an item fails alone. The rest stay `Probing`. So does the item, if others
+                          of its key wait behind it with a checkpoint.
     Probing  -> Retrying  its error turns out to be a rate limit's, or it is too large
     Suspect  -> Retrying  it is joined to others, loses a bad item, or first fails after retries
     Suspect  -> Probing   it has several items, from `Probe.none`, and they are split after all

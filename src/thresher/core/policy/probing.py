@@ -84,6 +84,16 @@ def past_culprit(batch: Batch) -> Batch:
     return replace(rest, stage=replace(probe, stride=stride, gap=0))
 
 
+def led_by(suspect: Batch, behind: Batch) -> Batch:
+    """A probe whose next call is the suspect's next try, with these items to follow."""
+    return replace(
+        suspect,
+        items=suspect.items + behind.items,
+        suspicions={**suspect.suspicions, **behind.suspicions},
+        stage=Probing(stride=len(suspect.items)),
+    )
+
+
 def most_calls(batch: Batch, policy: Policy) -> int | None:
     """How many calls its process may run, this one included, to narrow down a crash.
 
@@ -95,9 +105,12 @@ def most_calls(batch: Batch, policy: Policy) -> int | None:
 
 
 def split_canary(batch: Batch, keys: Mapping[int, str], newest: bool, random: Random) -> Split:
-    """Take one item out of a batch that has failed, unless a rule or a pause is timing it."""
+    """Take one item out of a batch that has failed, unless a rule or a pause is timing it.
+
+    One with a checkpoint stays whole too, because the canary's followers would lose that.
+    """
     items, probe = batch.items, batch.probing
-    if not batch.error or (batch.retrying and batch.retrying.by_rule):
+    if not batch.error or batch.deferral or (batch.retrying and batch.retrying.by_rule):
         return Split(batch, None, [])
     pick = first_in_line(items, len(items) - 1 if newest else random.randrange(len(items)), keys)
     behind = followers(items[pick + 1 :], items[pick], keys)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from itertools import chain
 
 from msgspec.structs import replace
 
 from thresher.core import diagnosis
 from thresher.core.errors import WorkerCrashed
 from thresher.core.messages import Members
-from thresher.core.ordering import followers, without
+from thresher.core.ordering import followers, shares_key, without
 from thresher.core.policy import probing, retrying, suspects
 from thresher.core.policy.state import (
     RETRIED,
@@ -68,13 +69,16 @@ class Judge(Judging, frozen=True):
         due_at = min(
             now + max(delay, retrying.FIRST_BACKOFF), since + self.policy.handler.give_up_after
         )
+        items, rest = self.lease.items, probing.past_pass(batch)
+        requeued = followers(rest.items, self._members, self.lease.keys)
+        if requeued and batch.deferral and batch.deferral.checkpoint == checkpoint:
+            # Back in line they would lose the checkpoint. All wait for one job, so they stay one.
+            items, rest, requeued = batch.items, batch.only([]), []
         aside = replace(
-            batch if batch.count == len(batch.items) else batch.only(self.lease.items),
+            batch if items == batch.items else batch.only(items),
             due_at=due_at, canary=False, crashes=0, error="", stage=Retrying(deferred=True),
             deferral=Deferral(since, checkpoint),
         )  # fmt: skip
-        rest = probing.past_return(batch)
-        requeued = followers(rest.items, self._members, self.lease.keys)
         verdict = Verdict(
             Signal.ANSWERED, False, requeued=requeued, batches=[aside], deferred=aside
         )
@@ -239,8 +243,13 @@ class Judge(Judging, frozen=True):
         policy = self.policy
         if policy.patient and self.now < suspects.dead_at(self, item):
             aside = suspects.set_aside(self, item, crashed, not_before)
-            rest = probing.past_culprit(self._batch)
-            requeued = followers(rest.items, self._members, self.lease.keys)
+            rest, keys = probing.past_culprit(self._batch), self.lease.keys
+            requeued = followers(rest.items, self._members, keys)
+            others = without(rest.items, requeued)
+            if requeued and rest.deferral and not shares_key(requeued, others, keys):
+                # Back in line they would lose the checkpoint, so they wait in the suspect's batch.
+                behind = rest.only(without(rest.items, list(chain.from_iterable(others))))
+                aside, rest, requeued = probing.led_by(aside, behind), rest.only(others), []
             return self._go_on(Verdict(requeued=requeued, batches=[aside]), rest)
         lasting = f" for {policy.retry_for:g} s" if policy.retry_for and policy.patient else ""
         reason = f"it failed alone{lasting}"
