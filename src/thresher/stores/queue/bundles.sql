@@ -11,6 +11,7 @@ INSERT INTO thresher_thens (ref, number, queue, draft)
 SELECT * FROM RECORDS(ref text, number integer, queue text, draft text) AS r
 
 -- name: count_members
+-- Without the last test, a plan that was made while the table was small reads all of it.
 UPDATE thresher_bundles AS b
 SET pending = b.pending + r.pending, handled = b.handled + r.handled, dead = b.dead + r.dead,
     discarded = b.discarded + r.discarded,
@@ -18,7 +19,9 @@ SET pending = b.pending + r.pending, handled = b.handled + r.handled, dead = b.d
 FROM RECORDS(
     ref text, now double precision, pending bigint, handled bigint, dead bigint, discarded bigint
 ) AS r
-WHERE b.ref = r.ref
+WHERE b.ref = r.ref AND b.ref IN SELECTED(
+    SELECT ref FROM RECORDS(ref text) AS listed
+)
 
 -- name: take_thens
 DELETE FROM thresher_thens WHERE ref IN SELECTED(

@@ -1,0 +1,42 @@
+"""Bundles beside other transactions, and in large tables."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+
+import thresher
+from tests.support import own
+from tests.support.messages import Job, Spy, jobs
+from tests.support.stepper import Stepper
+from thresher import Bundle
+from thresher.stores.postgres.transaction import PLANNER, statements
+
+
+def rows_read(plan):
+    """Of the bundles' table."""
+    is_scan = "Scan" in plan["Node Type"] and plan.get("Relation Name") == "bundles"
+    rows = plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0) if is_scan else 0
+    return rows * plan["Actual Loops"] + sum(map(rows_read, plan.get("Plans", [])))
+
+
+def test_a_plan_from_when_bundles_were_few_reads_only_those_it_counts(open_app, postgres_url):
+    app = open_app(postgres_url, Spy().handler)
+    app.publish_many(jobs(1), bundle=Bundle("first"))
+    schema = app.runtime.database.address.schema
+    counts = {"now": 0, "pending": 1, "handled": 0, "dead": 0, "discarded": 0}
+    records = json.dumps([{"ref": str(n), **counts} for n in range(1, 11)])
+    with own.connect(postgres_url, autocommit=True) as db:
+        for name, value in PLANNER.items():
+            db.execute(f"SET {name} = {value}")
+        db.execute(f"ALTER TABLE {schema}.bundles SET (autovacuum_enabled = off)")
+        db.execute(f"VACUUM ANALYZE {schema}.bundles")
+        db.execute(f"PREPARE p(text) AS {statements(schema)['count_members'] % {'records': '$1'}}")
+        db.execute("EXECUTE p('[]')")
+        db.execute(
+            f"INSERT INTO {schema}.bundles (ref, id, created_at) "
+            "SELECT n, n, 0 FROM generate_series(1, 2000) AS n"
+        )
+        [([explained],)] = db.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) EXECUTE p('{records}')")
+    assert 10 <= rows_read(explained["Plan"]) <= 100
