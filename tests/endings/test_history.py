@@ -1,13 +1,13 @@
 """`app.history`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from uuid import UUID
 
 import pytest
 
 import thresher
-from tests.support.messages import AT_ONCE, Job, Spy, by_key, jobs
+from tests.support.messages import AT_ONCE, Job, Spy, by_key, jobs, poisoning
 from tests.support.stepper import Stepper
 from thresher.core.keys import TypedKey, decode_key, encode_key, show_key
 from thresher.core.times import to_datetime
@@ -137,6 +137,22 @@ def test_an_app_that_redacts_stores_no_key(make_app):
     app.publish(Job(0, "secret"))
     app.drain()
     assert [found.key for found in history.find(app.runtime.database, {})] == [None]
+
+
+@pytest.mark.parametrize("by_operator", [False, True])
+def test_a_dead_message_has_the_id_and_tenant_of_its_redacted_letter(make_app, by_operator):
+    def redact(letter):
+        return replace(
+            letter, id=f"x{letter.message.n}", tenant=[None, "anon"][letter.message.n % 2]
+        )
+
+    app = make_app(Spy(poisoning(0, 1, 2)[0]).handler, on_dead_letter=redact)
+    app.publish_many(jobs(3), id=lambda job: f"secret {job.n}", tenant="secret")
+    if by_operator:
+        app.messages.dead_letter(handler="work")
+    app.drain()
+    found = sorted((ended.id, ended.tenant) for ended in app.history.find())
+    assert found == [("x0", None), ("x1", "anon"), ("x2", None)]
 
 
 def test_a_call_whose_lease_was_taken_over_is_not_recorded(make_app, clock):

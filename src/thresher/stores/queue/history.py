@@ -64,6 +64,10 @@ class _Fields(NamedTuple):
         stored = [*map(_decode, (row.bundles, row.keys, row.ids)), *_decode(row.details)]
         return cls(*[values * (row.size // len(values)) for values in stored])
 
+    def only(self, kept: list[bool]) -> "_Fields":
+        """A field that has one value for all keeps it."""
+        return _Fields._make(its if len(its) == 1 else [*compress(its, kept)] for its in self)
+
     def matching(self, filters: Filters) -> list[bool]:
         """For each message. The statement has seen to the filters that hold for a whole row."""
         tests = [[True] * len(self.ids)]
@@ -122,7 +126,7 @@ def discard(database: Database, filters: Filters) -> Iterator[int]:
                 kept = [not matches for matches in fields.matching(filters)]
                 discarded += row.size - sum(kept)
                 if any(kept):
-                    texts = _Fields._make([*compress(its, kept)] for its in fields).encode()
+                    texts = fields.only(kept).encode()
                     columns = dict(zip(_Row.__struct_fields__[-4:], texts, strict=True))
                     tx.send("shrink_endings", number=number, size=sum(kept), **columns)
                 else:
@@ -162,24 +166,32 @@ def _read(tx: Transaction, numbers: list[int]) -> dict[int, _Row]:
 def _closing(tx: Transaction, changes: Changes) -> Sequence[Draft]:
     if (recording := changes.recording).history and changes.endings:
         times = tx.now, tx.now + recording.history
-        tx.send_many(
-            "add_endings", [_row(one, times, recording.keeps_keys) for one in changes.endings]
-        )
+        rows = [row for one in changes.endings for row in _rows(one, times, recording.keeps_keys)]
+        tx.send_many("add_endings", rows)
     return ()
 
 
-def _row(ending: Ending, times: tuple[float, float], keeps_keys: bool) -> _Row:
-    """`attempts` is stored as the rows have it, without the call that has just ended them."""
-    rows, tenant = ending.rows, decode_scope(ending.scope)[0]
+def _rows(ending: Ending, times: tuple[float, float], keeps_keys: bool) -> Iterator[_Row]:
+    """`attempts` is stored as the rows have it, without the call that has just ended them.
+
+    A dead message has its letter's id and tenant, which `on_dead_letter` may have redacted.
+    """
+    rows = ending.rows
+    letters = [ending.letters[row.seq] for row in rows] if ending.letters else []
     fields = _Fields(
         [row.bundles for row in rows],
         [row.key for row in rows] if keeps_keys else [None],
-        [row.id for row in rows],
+        [one.id for one in letters] or [row.id for row in rows],
         [row.sent_at for row in rows],
         [row.attempts for row in rows],
         ending.seconds or [None],
     )
-    return _Row(ending.queue, tenant, ending.fate.value, *times, len(rows), *fields.encode())
+    tenants = dict.fromkeys([one.tenant for one in letters] or [decode_scope(ending.scope)[0]])
+    for tenant in tenants:
+        its = (
+            fields if len(tenants) == 1 else fields.only([one.tenant == tenant for one in letters])
+        )
+        yield _Row(ending.queue, tenant, ending.fate.value, *times, len(its.ids), *its.encode())
 
 
 def trim(database: Database) -> None:
