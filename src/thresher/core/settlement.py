@@ -27,8 +27,11 @@ class Settlement(Struct, gc=False):
 
     @property
     def may_wait(self) -> bool:
-        """A follow-up with an id waits for any open transaction that has published that id."""
-        return not self.committed and any(draft.dedupe_key for draft in self.follow_ups)
+        """A new bundle, or a follow-up with an id, waits for any open transaction that has
+        published the same id."""
+        if self.committed:
+            return False
+        return bool(self.bundles) or any(draft.dedupe_key for draft in self.follow_ups)
 
     def ended_rows(self) -> list[Row]:
         """The rows that leave the queue."""

@@ -81,6 +81,10 @@ SELECT letter.number FROM EACH(:keys) AS k, LATERAL (
 
 -- name: stop_waiting
 SELECT set_config('lock_timeout', '20', true)
+WHERE set_config('thresher.lock_timeout', current_setting('lock_timeout'), true) IS NOT NULL
+
+-- name: wait_again
+SELECT set_config('lock_timeout', current_setting('thresher.lock_timeout'), true)
 
 -- name: terminate
 SELECT pg_terminate_backend(CAST(value AS integer)) FROM EACH(:pids)

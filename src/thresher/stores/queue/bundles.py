@@ -105,16 +105,13 @@ def newest(database: Database, unfinished: bool = False) -> Iterator[Stored]:
 
 
 def _closing(tx: Transaction, changes: Changes) -> list[Draft]:
-    counts: dict[str, _Counts] = {}
+    counts = {bundle.ref: _Counts(bundle.ref, tx.now) for bundle in changes.bundles}
 
     def members(rows: Iterable[object]) -> Iterator[tuple[_Counts, int]]:
         for refs, count in Counter(filter(None, map(_bundles, rows))).items():
             for ref in refs.split():
                 yield counts.get(ref) or counts.setdefault(ref, _Counts(ref, tx.now)), count
 
-    if changes.bundles:
-        begin(tx, changes.bundles)
-        counts |= {bundle.ref: _Counts(bundle.ref, tx.now) for bundle in changes.bundles}
     thens = [draft for bundle in changes.bundles for draft in bundle.thens]
     for bundle, count in members([*changes.follow_ups, *thens]):
         bundle.pending += count

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from thresher.core.endings import Fate, Recording
 from thresher.core.messages import DeadRow, Draft, Stub
 from thresher.stores.protocol import Transaction
-from thresher.stores.queue import ids, publish, states
+from thresher.stores.queue import bundles, ids, publish, states
 from thresher.stores.queue.listener import Changes, Ending
 from thresher.stores.queue.listeners import LISTENERS
 
@@ -38,6 +38,12 @@ class Journal:
             self.changes.endings.append(
                 Ending(one.queue, one.scope, Fate.DEAD, [row], letters={0: one})
             )
+
+    def follow_up(self, stored: Sequence[Draft]) -> None:
+        """Note the calls' follow-ups, and begin the bundles that they make."""
+        self.changes.follow_ups += stored
+        if self.changes.bundles:
+            bundles.begin(self.tx, self.changes.bundles)
 
     def close(self) -> list[Draft]:
         """Gives what it has published, such as a bundle's `then`."""

@@ -36,9 +36,9 @@ def exchange(
 ) -> Iterator["Exchange"]:
     """Its leases may be used once the block has ended.
 
-    Raises `Contended` if a follow-up has to wait for another transaction, because that would hold
-    up the whole queue. Unless it `waits`, so it does if another worker has the queue's lock. Raises
-    `BundleExists` if a call has used a bundle's id again.
+    Raises `Contended` if the id of a follow-up or a bundle has to wait for another transaction,
+    because that would hold up the whole queue. Unless it `waits`, so it does if another worker has
+    the queue's lock. Raises `BundleExists` if a call has used a bundle's id again.
     """
     with database.exchange(policy.handler.name, waits) as tx:
         opened = Exchange(tx, policy, who, settlements)
@@ -70,7 +70,10 @@ class Exchange:
         if meter:
             changes = zip(settlements, self.settled.changes, strict=True)
             meter.settle([s.lease for s, change in changes if change])
-        self._store_follow_ups = publish.begin_insert(tx, self.settled.follow_ups, nowait=True)
+        self._may_wait = any(settlement.may_wait for settlement in settlements)
+        if self._may_wait:
+            tx.send("stop_waiting")
+        self._store_follow_ups = publish.begin_insert(tx, self.settled.follow_ups)
         self.claims = Claims(tx, self._journal, policy, who, meter, self.settled.queue)
         self._stored = 0  # how many of the new leases have been
         self._unmarked = int(unmarked) - self.settled.unmarked_left
@@ -112,7 +115,9 @@ class Exchange:
         if shared.meter:
             shared.meter.store()
         healths.save_queue(tx, self._handler.name, self._health, shared.queue_health)
-        self._journal.changes.follow_ups += self._store_follow_ups()
+        self._journal.follow_up(self._store_follow_ups())
+        if self._may_wait:  # other workers hold a bundle's row only until they commit
+            tx.send("wait_again")
         self.published = self._journal.changes.follow_ups + self._journal.close()
         # Large bodies are not needed before the commit, so they share its round trip.
         large = {row.seq: row for lease in shared.leases for row in lease.rows if row.body is None}

@@ -62,14 +62,10 @@ def insert(tx: Transaction, drafts: Sequence[Draft]) -> int:
     return len(drafts) - len(begin_insert(tx, drafts)())
 
 
-def begin_insert(
-    tx: Transaction, drafts: Sequence[Draft], nowait: bool = False
-) -> Callable[[], Sequence[Draft]]:
+def begin_insert(tx: Transaction, drafts: Sequence[Draft]) -> Callable[[], Sequence[Draft]]:
     """Send the drafts' ids. What it returns stores and gives those that are no repeats."""
     if not _has_ids(drafts):
         return lambda: _insert_in_parts(tx, drafts)
-    if nowait:
-        tx.send("stop_waiting")
     by_queue = defaultdict(set)
     for draft in drafts:
         if draft.dedupe_key:

@@ -60,7 +60,7 @@ def commit_with_handler(tx: Transaction, policy: Policy, settlement: Settlement)
     store_follow_ups = publish.begin_insert(tx, settlement.follow_ups)
     if not is_held():
         raise LeaseLost
-    journal.changes.follow_ups += store_follow_ups()
+    journal.follow_up(store_follow_ups())
     journal.close()
 
 

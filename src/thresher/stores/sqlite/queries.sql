@@ -62,3 +62,6 @@ WHERE queue = :queue AND scope = :scope AND key IN TEXTS(:keys) AND superseded =
 -- name: stop_waiting
 -- There is one writer, so nothing can hold an id.
 SELECT 1 WHERE false
+
+-- name: wait_again
+{stop_waiting}
