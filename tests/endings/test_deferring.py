@@ -234,6 +234,10 @@ def polling(make_app, clock, act, **options):
     return app, submitted, handled
 
 
+def one_each(messages):
+    return [thresher.Item(one.message, [one]) for one in messages]
+
+
 def in_key_order(items):
     return sorted(items, key=by_key)
 
@@ -265,3 +269,23 @@ def test_the_items_behind_one_that_dies_keep_the_checkpoint(make_app, clock):
     assert [letter.message.n for letter in app.dead_letters.find()] == [13]
     assert len(submitted) == 200
     assert in_key_order(handled) == in_key_order(job for job in submitted if job.n != 13)
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, {"order_by": by_key}, {"batcher": one_each, "message_type": Job}]
+)
+@pytest.mark.parametrize(
+    "lowered", [{"size": 7}, {"limits": [thresher.Limit("api", items=7, per=60)]}]
+)
+def test_a_deploy_that_allows_fewer_items_keeps_the_checkpoint(
+    open_app, shared_url, clock, lowered, shape
+):
+    before, after = Provider(clock.now, **shape), Provider(clock.now, **shape, **lowered)
+    app = open_app(shared_url, before.handler, clock=clock)
+    app.publish_many(jobs(20, keys=3))
+    app.drain()
+    after.jobs, sizes = before.jobs, []
+    after.collect = lambda items: sizes.append(len(items))
+    Stepper(open_app(shared_url, after.handler, clock=clock)).run(3 * HOUR)
+    assert (len(after.jobs), sorted(sizes)) == (1, [6, 7, 7])
+    assert (after.handled if "order_by" in shape else sorted(after.handled)) == list(range(20))

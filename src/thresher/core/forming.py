@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import accumulate
 from operator import attrgetter
 
 from msgspec import Struct
@@ -167,6 +168,12 @@ def weights(items: list[Members], rows: list[Row]) -> list[float]:
     """An item weighs what its last member does, because the handler is given that one."""
     by_seq = {row.seq: row.weight for row in rows}
     return [by_seq[item[-1]] or 0 for item in items]
+
+
+def count_within_size(items: list[Members], handler: AnyHandler) -> int:
+    """How many of the items, from the left, one call may take. A batcher's `size` is in members."""
+    totals = accumulate(len(item) if handler.batcher else 1 for item in items)
+    return max(1, sum(total <= handler.size for total in totals))
 
 
 def still_fits(items: list[Members], keys: Mapping[int, str], handler: AnyHandler) -> bool:

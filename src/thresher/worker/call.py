@@ -127,8 +127,10 @@ class Call:
         if asked := [row.seq for row in lease.rows if row.reply_to]:
             self._replies = replies.Replies(asked, redacting=bool(self._context.hook))
             self._context.store.database.expect_requests()
-        # Once a probe has begun its items stay as they are, or it might never end.
-        if not (handler.batcher or handler.weigh) or lease.batch.probing or lease.batch.suspect:
+        if not (handler.batcher or handler.weigh):
+            return True
+        # Once a batch runs in parts its items stay as they are, or a probe might never end.
+        if not lease.batch.retrying or lease.batch.count < len(lease.batch.items):
             return True
         members = list(self._members)
         # If the batcher has reordered a key, a probe will go member by member.

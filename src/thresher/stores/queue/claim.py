@@ -9,7 +9,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from thresher.core.allowance import Charge
-from thresher.core.forming import Builder, NewBatch, still_fits, weights
+from thresher.core.forming import Builder, NewBatch, count_within_size, still_fits, weights
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import FRONT, Position, Row, Stub, position, repeated_call
 from thresher.core.ordering import ordered_keys, without
@@ -267,17 +267,23 @@ class _Claim:
         read_expired = rows.expired(tx, seqs)
         stored_keys = rows.keys(tx, seqs)() if handler.key_by else {}
         expired, order = read_expired(), stored_keys if handler.order_by else {}
-        if expired or not still_fits(batch.items, stored_keys, handler):
+        # Items that went back in line would lose their checkpoint. So if a deploy has left such a
+        # batch too large, its calls take what fits, as a probe's do, which keeps each key's order.
+        most = count_within_size(batch.items, handler) if batch.deferral else len(batch.items)
+        if expired or not still_fits(batch.items[:most], stored_keys, handler):
             return self._form_anew(ids, batch, expired, stored_keys)
         split = probing.Split(batch, None, [])
         if self._kind is Kind.CANARY:
             split = probing.split_canary(batch, order, newest, self._shared.who.random)
         call = probing.next_call(split.canary, self._scope.health, self._policy, tx.now)
-        [lease] = self._stored_calls([call], order)
+        [lease] = self._stored_calls([replace(call, count=min(call.count, most))], order)
         if self._quota:
             called = weights(lease.items, lease.rows)
             if len(called) > 1 and self._quota.is_too_large(called):
-                return self._form_anew(ids, batch, [], stored_keys)
+                if not batch.deferral:
+                    return self._form_anew(ids, batch, [], stored_keys)
+                called = called[: max(1, self._quota.most_items(called))]
+                [lease] = self._stored_calls([replace(call, count=len(called))], order)
             lease.charge = self._quota.take(called, may_cut=False)
             if lease.charge is None:
                 return self._refusal()

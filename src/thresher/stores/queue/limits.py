@@ -183,7 +183,11 @@ class Turn:
 
     def is_too_large(self, weights: Sequence[float]) -> bool:
         """Whether a call with items of these weights could never start."""
-        return allowance.count_within(weights, self._whole) < len(weights)
+        return self.most_items(weights) < len(weights)
+
+    def most_items(self, weights: Sequence[float]) -> int:
+        """How many of these, from the left, a call could ever start with."""
+        return allowance.count_within(weights, self._whole)
 
     def take(self, weights: Sequence[float], may_cut: bool) -> Charge | None:
         """Charge for a call with items of these weights, or for as many as fit, from the left."""
