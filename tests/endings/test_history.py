@@ -7,6 +7,7 @@ from uuid import UUID
 import pytest
 
 import thresher
+from tests.support import own
 from tests.support.messages import AT_ONCE, Job, Spy, by_key, jobs, poisoning
 from tests.support.stepper import Stepper
 from thresher.core.keys import TypedKey, decode_key, encode_key, show_key
@@ -153,6 +154,25 @@ def test_a_dead_message_has_the_id_and_tenant_of_its_redacted_letter(make_app, b
     app.drain()
     found = sorted((ended.id, ended.tenant) for ended in app.history.find())
     assert found == [("x0", None), ("x1", "anon"), ("x2", None)]
+
+
+def test_a_list_of_bundles_is_stored_once_for_all_that_end_together(open_app, sqlite_url):
+    @thresher.batch(size=100, max_wait=0)
+    def work(items: list[Job], outcome: thresher.Outcome):
+        outcome.publish_many([Job(job.n, "follows") for job in items if not job.key])
+
+    app = open_app(sqlite_url, work)
+    for n in range(50):
+        app.publish_many([Job(n)], bundle=thresher.Bundle(f"b{n}"))
+    worker = Stepper(app)
+    worker.finish(worker.claim())
+    app.publish(Job(50, "apart"), id="apart")
+    app.drain()
+    [(stored,)] = own.run(sqlite_url, "SELECT sum(length(bundles)) FROM thresher_endings")
+    assert stored < 5000  # each of 50 refs is there twice
+    assert app.history.count(bundle="b7") == 51
+    assert app.history.discard(ids=[next(app.history.find(bundle="b0")).id, "apart"]) == 2
+    assert (app.history.count(bundle="b0"), app.history.count(bundle="b7")) == (50, 51)
 
 
 def test_a_call_whose_lease_was_taken_over_is_not_recorded(make_app, clock):

@@ -53,15 +53,25 @@ class _Fields(NamedTuple):
     seconds: Sequence[float | None]
 
     def encode(self) -> list[str]:
-        """The columns `bundles`, `keys`, `ids` and `details`."""
+        """The columns `bundles`, `keys`, `ids` and `details`.
+
+        A list of bundles may be long, so a repeat is stored as the position of its first use.
+        """
         short = [
             its[:1] if its[0] == its[-1] and its.count(its[0]) == len(its) else its for its in self
         ]
-        return [_encode(part).decode() for part in (*short[:3], short[3:])]
+        first: dict[object, int] = {}
+        bundles = [
+            refs if first.setdefault(refs, at) == at else first[refs]
+            for at, refs in enumerate(short[0])
+        ]
+        return [_encode(part).decode() for part in (bundles, *short[1:3], short[3:])]
 
     @classmethod
     def decode(cls, row: _Row) -> "_Fields":
-        stored = [*map(_decode, (row.bundles, row.keys, row.ids)), *_decode(row.details)]
+        listed = _decode(row.bundles)
+        bundles = [listed[refs] if isinstance(refs, int) else refs for refs in listed]
+        stored = [bundles, _decode(row.keys), _decode(row.ids), *_decode(row.details)]
         return cls(*[values * (row.size // len(values)) for values in stored])
 
     def only(self, kept: list[bool]) -> "_Fields":
