@@ -57,7 +57,9 @@ def test_show_prints_a_suspect_in_full(shop, cli):
 def test_an_id_that_is_not_there_is_explained(shop, cli):
     app = stock(shop)
     app.messages.dead_letter(ids=["o3"])
-    assert "o3 became a dead letter" in cli("messages show shop:app o3").output
+    shown = " ".join(cli("messages show shop:app o3").output.split())
+    assert "o3 became a dead letter" in shown
+    assert shown.endswith(("attempt.", "attempts."))
     for command, cause in [
         ("messages show shop:app o9", "never published"),
         ("messages retry shop:app o9", "never published"),

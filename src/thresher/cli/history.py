@@ -71,7 +71,9 @@ def list_ended(as_json: bool, limit: int, **selection: Any) -> None:
     for (handler, fate), count in groups.most_common():
         rows.add_row(cell(count), cell(handler), cell(fate))
     console().print(rows)
-    rows = table("Id", "Handler", "Tenant", "Key", "Fate", "Ended", "Calls", numbers=["Calls"])
+    rows = table(
+        "Id", "Handler", "Tenant", "Key", "Fate", "Ended", "Attempts", numbers=["Attempts"]
+    )
     rows.columns[0].no_wrap = True  # it is there to be copied
     for ended, key, _ in newest:
         texts = (
@@ -99,5 +101,5 @@ def _tell(ended: Ended) -> str:
     whose = f" for tenant {ended.tenant}" if ended.tenant else ""
     return (
         f"In {ended.handler}{whose}, {ended.id} {_HOW[ended.fate]} at {stamp(ended.ended_at)}, "
-        f"after {took} and {counted(ended.attempts, 'call')}."
+        f"after {took} and {counted(ended.attempts, 'attempt')}."
     )

@@ -151,7 +151,7 @@ def _print(hidden: bool, now: datetime, message: PendingMessage) -> None:
         ("Key", show_key(encode_key(message.key))),
         ("State", f"{message.state}, a suspect" if message.suspect else message.state),
         ("Sent", stamp(message.sent_at)),
-        ("Calls", f"{message.attempts:,}"),
+        ("Attempts", f"{message.attempts:,}"),
         ("Failing since", stamp(message.failing_since) if message.failing_since else None),
         ("Next try", when(message.next_try)),
         ("Dead", f"{when(message.dead_at)}, if it keeps failing" if message.dead_at else None),
