@@ -176,8 +176,9 @@ def test_replay_takes_a_body_from_a_file(with_letter, cli, tmp_path):
 def test_a_body_that_does_not_decode_changes_nothing(with_letter, cli):
     for body, cause in [
         (b'{"number": "x"}', "Expected `int`"),
-        (b'{"number": 1', "not a valid Order"),
-        (b"", "not a valid Order"),
+        (b'{"number": 1', "it is not JSON"),
+        (b"", "it is not JSON"),
+        (b'{"number": 1, "nota": ""}', "no field 'nota'"),
         (b'{"number": 1, "note": "\xff"}', "not UTF-8"),
     ]:
         error = cli("dead replay shop:app o1 --body -", input=body, code=1).stderr

@@ -2,7 +2,9 @@ import gzip
 import json
 import sys
 import tracemalloc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import date
+from decimal import Decimal
 
 import msgspec
 import pydantic
@@ -11,11 +13,13 @@ import pytest
 import thresher
 from tests.support.classes import collector
 from tests.support.orders import Desk, Order
-from thresher.cli import message_file
+from thresher.cli import json_values, message_file, table_rows
+from thresher.core import intake
 from thresher.stores.queue import publish as storing
 
 CLEAN = b'{"number": 1}\n{"number": 2, "note": "\xc3\xa9\xe2\x80\xa8"}\n'
 ARRAY = b"[" + CLEAN.strip().replace(b"\n", b",") + b"]"
+TABLE = b"number,note\n1,\n2,\xc3\xa9\xe2\x80\xa8\n"
 INDENTED = json.dumps(json.loads(ARRAY), indent=2).encode()
 
 on_sqlite = pytest.mark.parametrize("shared_url", ["sqlite"], indirect=True)  # of input alone
@@ -39,11 +43,16 @@ def recorder(seen):
         gzip.compress(b"\xef\xbb\xbf" + CLEAN),
         ARRAY,
         gzip.compress(ARRAY),
+        b"\n".join(json.dumps(item, indent=2).encode() for item in json.loads(ARRAY)),
+        b'{"number": 1.0}' + CLEAN.split(b"\n")[1].replace(b"2", b'"2"'),
+        TABLE,
+        b"\xef\xbb\xbf\r\n" + TABLE.title().replace(b",", b";").replace(b"\n", b"\r\n;\r\n"),
+        gzip.compress(TABLE.replace(b",", b"\t")),
         b"\xef\xbb\xbf\r\n " + INDENTED.replace(b"\n", b"\r\n\r\n") + b"\r\n",
     ],
     ids=[
         "clean", "no last newline", "BOM and CRLF", "blank lines", "gzip", "array", "gzipped array",
-        "untidy array",
+        "as jq prints", "other types", "CSV", "CSV from Excel", "gzipped TSV", "untidy array",
     ],
 )  # fmt: skip
 def test_a_file_and_standard_input_read_as_a_clean_file_does(shop, cli, tmp_path, content):
@@ -64,12 +73,16 @@ def test_a_file_and_standard_input_read_as_a_clean_file_does(shop, cli, tmp_path
     [
         (b'{"number": "two"}', "$.number"),
         (b'{"note": ""}', "missing required field `number`"),
-        (b'{"number": 2', "one whole JSON object"),
-        (b'{"number": 2} {"number": 3}', "trailing"),
-        (b"[]", "one whole JSON object"),
+        (b'{"number": 2', "it is not JSON"),
+        (b'{"number": 2} oops', "it is not JSON"),
+        (b"[]", "Expected `object`"),
+        (b'{"number": 2.5}', "Expected `int`"),
+        (b'{"number": ' + b"9" * 5000 + b"}", "too long"),
+        (b'{"number": 2, "Note": ""}', "no field 'Note'. Write 'note'"),
+        (b'{"items": [{"number": 2}]}', "a list of them under 'items'"),
         (b'{"number": 2, "note": "\xe9"}', "not UTF-8"),
         (b'{"number": 2, "x": ' + b"[" * 2_000_000, "nested too deeply"),
-        (b'{"number": 2, "x": NaN}', "JSON has no NaN"),
+        (b'{"number": 2, "note": NaN}', "JSON has no NaN"),
         (b'{"number": -Infinity}', "JSON has no -Infinity"),
         (b'{"number": 0}', "ZeroDivisionError"),
     ],
@@ -95,13 +108,23 @@ def test_a_bad_line_after_many_good_ones_stores_none(shop, cli):
 
 
 @on_sqlite
-def test_a_line_over_the_limit_is_refused(shop, cli, monkeypatch):
+@pytest.mark.parametrize(
+    ("start", "filler", "place"),
+    [
+        ('{"note": "', "x", "line 1"),
+        ('[{"note": "', "x", "line 1, item 1"),
+        ("note\n", "x", "line 2"),
+        ("note\n", '"\n",', "line 2"),
+    ],
+)
+def test_a_message_over_the_limit_is_refused(shop, cli, monkeypatch, start, filler, place):
     shop(Desk().handler())
-    monkeypatch.setattr(message_file, "MAX_BODY", 2**20)
+    for module in (json_values, table_rows, intake):
+        monkeypatch.setattr(module, "MAX_BODY", 2**20)
 
-    result = cli("publish shop:app Order", input=b" " * 2**21, code=1)
+    result = cli("publish shop:app Order", input=start + filler * 2**21, code=1)
 
-    assert "line 1: it is over the limit of 1 MiB" in result.stderr
+    assert f"{place}: it is over the limit of 1 MiB" in result.stderr
 
 
 @on_sqlite
@@ -149,9 +172,18 @@ def test_mistakes_get_a_sentence(shop, cli, open_app):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        (b"number,note\n1,a\n", "line 1: it looks like CSV"),
-        (b'\xef\xbb\xbf"number";"note"\r\n1;a\r\n', "line 1: it looks like CSV"),
-        (gzip.compress(b"number\tnote\n1\ta\n"), "line 1: it looks like CSV"),
+        (b"PK\x03\x04\x14\x00\xff", "such as .xlsx"),
+        (b"number,notes\n1,a\n", "line 1: Order has no field 'notes'"),
+        (b"Orders of May,\nnumber,note\n1,a\n", "line 1: it is neither JSON nor a header"),
+        (b"number,Number\n1,2\n", "line 1: two columns stand for 'number'"),
+        (b"number,\n1,\n2,b\n", "line 3: column 2 has a value but no name"),
+        (b'number,note\n1,"a\nb"\n\n2,a,b\n', "line 5: it has 3 cells"),
+        (b"number,note\n1\n", "line 2: it has 1 cell"),
+        (b'number,note\n1,"a\n2,b\n', "line 2: it is not CSV"),
+        (b"number,note\n,a\n", "It is ''. Write a whole number"),
+        (b"number\n1.000\n", "line 2: `$.number` is '1.000', whose mark may separate"),
+        (b"number\n1.23457E+11\n", "It is '1.23457E+11'. Write a whole number"),
+        (b"number,note\n1,\xe9\n", "line 2: it is not UTF-8. Save the file as UTF-8, or name"),
         (CLEAN.decode().encode("utf-16"), "line 1: it is not UTF-8"),
         (gzip.compress(CLEAN)[:-12], "gzip data is damaged"),
         (gzip.compress(CLEAN)[:-8] + bytes(8), "gzip data is damaged"),
@@ -178,6 +210,7 @@ def test_a_file_that_cannot_be_read_is_explained(shop, cli, content, said):
 def test_an_array_reads_the_same_wherever_its_blocks_end(shop, cli, monkeypatch, block):
     seen, sent = [], [{"number": n, "note": '],"\\' * n} for n in range(30)]
     app = shop(recorder(seen))
+    monkeypatch.setattr(json_values, "BLOCK", block)
     monkeypatch.setattr(message_file, "BLOCK", block)
 
     cli("publish shop:app Order", input=json.dumps(sent))
@@ -187,14 +220,49 @@ def test_an_array_reads_the_same_wherever_its_blocks_end(shop, cli, monkeypatch,
     assert [member.message for member in seen] == [Order(**fields) for fields in sent]
 
 
+@dataclass
+class Sale:
+    unit_price: Decimal
+    day: date | None
+    note: str
+    paid: bool = True
+    tags: list[int] = field(default_factory=list)
+
+
 @on_sqlite
-def test_an_item_over_the_limit_is_refused(shop, cli, monkeypatch):
-    shop(Desk().handler())
-    monkeypatch.setattr(message_file, "MAX_BODY", 2**20)
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
+def test_a_spreadsheets_cells_take_their_fields_types(shop, cli, encoding):
+    seen = []
+    app = shop(collector(Sale, seen))
+    table = (
+        'Unit Price;DAY;note;paid;tags;sum\r\n1,50;2026-03-01;"é;\n""";FALSE;[1];3\r\n2;;;;;\r\n'
+    )
 
-    result = cli("publish shop:app Order", input=json.dumps([{"note": "x" * 2**21}]), code=1)
+    command = f"publish shop:app Sale --ignore-unknown --encoding {encoding}"
+    cli(command, input=table.encode(encoding))
 
-    assert "item 1: it is over the limit of 1 MiB" in result.stderr
+    app.drain()
+    first = Sale(Decimal("1.50"), date(2026, 3, 1), 'é;\n"', False, [1])
+    assert seen == [first, Sale(Decimal(2), None, "")]
+
+
+@on_sqlite
+def test_what_could_be_read_in_two_ways_is_refused(shop, cli):
+    seen, command, header = [], "publish shop:app Sale", "unit_price;day;note\n"
+    app = shop(collector(Sale, seen))
+
+    for row, more, said in [
+        ("1,234;;", [], "--decimal"),
+        ("1.234;;", [], "--decimal"),
+        ("1.234;;", ["--decimal=,"], "the decimal mark is a comma"),
+        ("1;01/02/2026;", [], "It is '01/02/2026'. Write a date such as"),
+    ]:
+        assert said in cli(command, *more, input=header + row, code=1).stderr
+    for mark in ".,":
+        cli(command, "--decimal", mark, input=f"{header}1{mark}234;;")
+
+    app.drain()
+    assert seen == [Sale(Decimal("1.234"), None, "")] * 2
 
 
 @on_sqlite
@@ -227,17 +295,19 @@ class Aliased(pydantic.BaseModel):
 @pytest.mark.parametrize(
     ("cls", "good", "bad"),
     [
-        (Plain, '{"account": 0, "other": 1}', '{"Account": 7}'),
+        (Plain, '{"account": 0}', '{"Account": 7}'),
         (Renamed, '{"accountId": 0}', '{"account_id": 7}'),
         (Aliased, '{"acct": [0]}', '{"account": 7}'),
     ],
 )
-def test_a_line_with_no_known_field_is_refused(shop, cli, cls, good, bad):
+def test_a_key_is_known_by_its_name_in_json(shop, cli, cls, good, bad):
     seen, command = [], f"publish shop:app {cls.__name__}"
     app = shop(collector(cls, seen))
 
-    assert "line 2: it has no field of" in cli(command, input=f"{good}\n{bad}", code=1).stderr
-    cli(command, input=f"{good}\n{{}}")
+    for more in ([], ["--ignore-unknown"]):  # which never leaves out all that a message has
+        error = cli(command, *more, input=f"{good}\n{bad}", code=1).stderr
+        assert f"line 2: {cls.__name__} has no field" in error
+    cli(command, "--ignore-unknown", input=good.replace("}", ', "other": 1}\n{}'))
 
     app.drain()
     assert seen == [cls(), cls()]
@@ -258,10 +328,11 @@ def test_repeats_are_counted_apart(shop, cli):
     [
         ("publish shop:app Order --delay soon", "not a duration such as"),
         ("publish shop:app Order --header a", "Write NAME=VALUE"),
+        ("publish shop:app Order --encoding hex", "not an encoding"),
         ("dead list shop:app --since xs", "neither a time"),
         ("pause shop:app \udcff", "not UTF-8 text"),
     ],
-    ids=["duration", "header", "time", "text"],
+    ids=["duration", "header", "encoding", "time", "text"],
 )
 def test_a_wrong_argument_is_explained(cli, arguments, said):
     assert said in cli(arguments, code=2).stderr
@@ -303,15 +374,16 @@ def test_standard_input_that_cannot_be_read_gets_a_sentence(project, command, sa
 
 
 @on_sqlite
-@pytest.mark.parametrize("layout", [b"%b\n", b"[%b]"], ids=["lines", "array"])
+@pytest.mark.parametrize("layout", [b"%b\n", b"[%b]", b"number\n%b"], ids=["lines", "array", "CSV"])
 def test_memory_does_not_grow_with_the_file(shop, cli, tmp_path, monkeypatch, layout):
     app = shop(Desk().handler())
     monkeypatch.setattr(storing, "SPOOL_IN_MEMORY", 1)
 
     between = b"," if layout.startswith(b"[") else b"\n"
+    item = b"1" if layout.startswith(b"number") else b'{"number": 1}'
 
     def peak(lines):
-        (tmp_path / "orders").write_bytes(layout % between.join([b'{"number": 1}'] * lines))
+        (tmp_path / "orders").write_bytes(layout % between.join([item] * lines))
         tracemalloc.start()
         try:
             cli("publish shop:app Order", tmp_path / "orders")

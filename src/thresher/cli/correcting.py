@@ -1,24 +1,24 @@
 """The corrected message for `thresher dead replay --body` and `--edit`."""
 
-import io
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 import click
 import msgspec
 
-from thresher.cli.message_file import MessageFile
-from thresher.core.codec import Codec
+from thresher.core.codec import MAX_BODY, Codec
 from thresher.core.errors import ConfigError, MessageError, ThresherError
 from thresher.core.handlers import AnyHandler
+from thresher.core.intake import read_body
 from thresher.stores.admin.dead import Stored
 
 
 def corrected(letter: Stored, handler: AnyHandler, file: BinaryIO | None) -> Any:
     """The message in the file. With no file, the user edits the letter's own."""
     codec = _codec(letter, handler)
+    body = file.read(MAX_BODY + 1) if file else _edited(letter, handler, codec)
     try:
-        return MessageFile(file or _edited(letter, handler, codec), codec).only()
+        return read_body(body, codec)
     except MessageError as error:
         raise MessageError(
             f"The new body: {str(error).rstrip('.')}. Nothing was changed."
@@ -35,7 +35,7 @@ def _codec(letter: Stored, handler: AnyHandler) -> Codec:
     )
 
 
-def _edited(letter: Stored, handler: AnyHandler, codec: Codec) -> BinaryIO:
+def _edited(letter: Stored, handler: AnyHandler, codec: Codec) -> bytes:
     if letter.row.hidden:
         raise click.ClickException(
             "on_dead_letter failed to redact this letter, so its body is hidden. Give the new one "
@@ -50,4 +50,4 @@ def _edited(letter: Stored, handler: AnyHandler, codec: Codec) -> BinaryIO:
     edited = click.edit(body, extension=".json", require_save=False)
     if not edited or edited == body:
         raise click.ClickException("The body was not edited, so nothing was replayed.")
-    return io.BytesIO(edited)
+    return edited

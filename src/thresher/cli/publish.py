@@ -43,10 +43,21 @@ def _time(value: str) -> datetime:
     return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
+def _encoding(value: str) -> str:
+    try:
+        "".encode(value)
+    except (LookupError, ValueError):
+        raise click.BadParameter(f"{value!r} is not an encoding such as cp1252.") from None
+    return value
+
+
 @click.command(cls=AppCommand)
 @app_argument
 @click.argument("name", metavar="CLASS")
 @click.argument("file", type=InputFile("rb"), default="-")
+@click.option("--encoding", type=_encoding, default="UTF-8", metavar="NAME", help="If not UTF-8.")
+@click.option("--decimal", type=click.Choice(".,"), help="The decimal mark of numbers in text.")
+@click.option("--ignore-unknown", is_flag=True, help="Leave out keys and columns that CLASS lacks.")
 @click.option("--tenant", help="The tenant of every message.")
 @click.option("--id-field", metavar="FIELD", help="Take ids from this field. Repeats are ignored.")
 @click.option("--delay", type=duration, metavar="DURATION", help="Hold them back, as in 15m.")
@@ -63,6 +74,9 @@ def publish(
     spec: str,
     name: str,
     file: BinaryIO,
+    encoding: str,
+    decimal: str | None,
+    ignore_unknown: bool,
     tenant: str | None,
     id_field: str | None,
     delay: float | None,
@@ -76,8 +90,8 @@ def publish(
 ) -> None:
     """Publish CLASS messages from FILE, or from standard input.
 
-    It holds JSON Lines or one JSON array, and may be gzipped. If any message is bad, nothing is
-    stored.
+    It holds JSON objects, one JSON array, or CSV or TSV with a header, and may be gzipped. If any
+    message is bad, nothing is stored.
     """
     if wait and bundle is None:
         raise click.UsageError("--wait needs --bundle.")
@@ -89,7 +103,7 @@ def publish(
             "app a SQLite or PostgreSQL store."
         )
     app.runtime.store.now()  # a store that is away is better found before a long read
-    reader = MessageFile(file, codec_for(cls))
+    reader = MessageFile(file, codec_for(cls), encoding, decimal, ignore_unknown)
     with progress_bar("Reading", reader.size) as update, app.runtime.around_publish(None):
         id = partial(_id_of, id_field) if id_field else None
         options = PublishOptions(tenant, id, delay, at, priority, expires_in, dict(header))

@@ -33,7 +33,7 @@ class Codec:
     """
 
     def __init__(self, annotation: Any) -> None:
-        self._annotation = annotation
+        self.annotation = annotation
         self._class = classes.origin(annotation)
         self.name: str = self._class.__name__
         self.is_object = classes.is_object(self._class)
@@ -45,7 +45,7 @@ class Codec:
             ) from None
 
     def _prepare(self) -> None:
-        self.decode: Callable[[bytes], Any] = reading.by_msgspec(self._annotation)
+        self.decode: Callable[[bytes], Any] = reading.by_msgspec(self.annotation)
         self._encode, self._read = writing.by_msgspec, self.decode
 
     def encode(self, message: Any) -> bytes:
@@ -85,15 +85,15 @@ class Codec:
                     return store(message)
         return record
 
-    @cached_property
-    def keys(self) -> list[str] | None:
+    @property
+    def keys(self) -> dict[str, classes.Key] | None:
         """The keys that `read` knows, or None if any may mean something."""
-        return classes.json_keys(self._class)
+        return classes.json_keys(self.annotation)
 
     # Each of these waits for its first use, because a model may name one that is defined later.
     @cached_property
     def _reached(self) -> list[type]:
-        return classes.reached(self._annotation)
+        return classes.reached(self.annotation)
 
     @cached_property
     def _invents(self) -> bool:
@@ -149,9 +149,9 @@ class _MixedCodec(Codec):
             self._encode, self._unnoted = writing.dump_model, self._class.model_validate_json
             return
         with suppress(TypeError, NameError, NotImplementedError):
-            self._unnoted = reading.by_msgspec(self._annotation)
+            self._unnoted = reading.by_msgspec(self.annotation)
         if self._unnoted is None:
-            reading.by_own_rules(self._annotation, False, False)  # to refuse a bad annotation now
+            reading.by_own_rules(self.annotation, False, False)  # to refuse a bad annotation now
 
     def encode(self, message: Any) -> bytes:
         errors = []
@@ -240,10 +240,10 @@ class _MixedCodec(Codec):
 
     def _decode_as(self, body: bytes, note: Note) -> Any:
         if note.own or not self._unnoted:
-            return reading.by_own_rules(self._annotation, note.by_name, note.convert)(body)
+            return reading.by_own_rules(self.annotation, note.by_name, note.convert)(body)
         message = self._unnoted(body)
         if self._has_pydantic_dataclass and any(map(_is_field_info, _values(message))):
-            return reading.by_own_rules(self._annotation, True, False)(body)
+            return reading.by_own_rules(self.annotation, True, False)(body)
         return message
 
 
