@@ -38,7 +38,7 @@ from thresher.integrations.connections import publish_in, publish_in_async
 from thresher.messages import Messages
 from thresher.runtime import Names, Runtime
 from thresher.stores.admin import pausing
-from thresher.stores.admin.status import QueueStatus, read_status
+from thresher.stores.admin.status import QueueStatus
 from thresher.stores.queue import versions
 from thresher.stores.queue.publish import spooled
 from thresher.worker.context import Middleware
@@ -72,6 +72,7 @@ class App:
         )
         check_one_meaning(limit for handler in self.handlers.values() for limit in handler.limits)
         router = Router(self.handlers.values(), lambda: self.runtime.clock.now())
+        timers = timers_for(schedules, router)
         self.runtime = Runtime(
             app=self,
             handlers=self.handlers,
@@ -83,12 +84,13 @@ class App:
             hook=on_dead_letter,
             intakes=intakes_for(sources, router),
             lease=seconds(lease, "lease", positive=True),
-            timers=timers_for(schedules, router),
+            timers=timers,
             max_attempts=check_max_attempts(max_attempts),
             threads=check_count(threads, "threads"),
             recording=Recording(
                 seconds(history, "history"),
                 keeps_keys=on_dead_letter is None,
+                scheduled={queue for timer in timers for queue in timer.queues},
                 copies_of=partial(copies_of, self.handlers)
                 if DeadLetter in router.classes
                 else None,
@@ -293,11 +295,7 @@ class App:
 
     def status(self) -> dict[str, QueueStatus]:
         """Each queue by name, those whose handler is gone included."""
-        feeds = {intake.source.name: intake.handlers for intake in self.runtime.intakes}
-        runtime = self.runtime
-        return read_status(
-            runtime.database, self.handlers, feeds, runtime.timers, runtime.max_attempts
-        )
+        return self.runtime.status().queues
 
     def pause(self, handler: str | AnyHandler, tenant: str | None = None) -> None:
         """Hold a handler, or one tenant of it, on every worker. Running calls finish."""

@@ -1,12 +1,15 @@
 """`app.dead_letters`: find, count, replay and discard."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime
 from typing import TypedDict, Unpack
 
+import msgspec
 from msgspec.structs import replace
 
-from thresher.core.errors import ConfigError, MessageError
+from thresher.core.codec import Codec
+from thresher.core.errors import ConfigError, MessageError, ThresherError
 from thresher.core.handlers import AnyHandler
 from thresher.core.letters import to_letter
 from thresher.core.messages import DeadLetter, DeadRow, Draft
@@ -61,7 +64,7 @@ class DeadLetters:
         redraft: Redraft = runtime.redraft
         if message is not None:
             letter = dead.only(runtime.database, given)
-            draft = self._corrected(letter.row, message)
+            draft = corrected(runtime, letter.row, message)
             given, redraft = {**given, "number": letter.number}, lambda row: draft
         steps = replay(runtime.database, given, runtime.handlers, redraft, force, dry_run)
         return total(steps, progress)
@@ -70,15 +73,36 @@ class DeadLetters:
         """Delete the matching letters for good."""
         return total(dead.discard(self._runtime.database, checked(filters)), progress)
 
-    def _corrected(self, row: DeadRow, message: object) -> Draft:
-        handler, cls = handler_of(self._runtime, row), type(message)
-        if cls not in handler.codecs:
-            taken = " or ".join(known.__name__ for known in handler.classes)
-            raise ConfigError(f"{row.queue} takes a {taken}, and message= is a {cls.__name__}.")
-        body = handler.codecs[cls].encode(message)
-        if draft := self._runtime.redraft(replace(row, kind=handler.kind_of(cls), body=body)):
-            return draft
-        raise MessageError(f"A key or weigh function of {row.queue} raises for this message.")
+
+def corrected(runtime: Runtime, row: DeadRow, message: object) -> Draft:
+    """What is queued in place of a letter's own message."""
+    handler, cls = handler_of(runtime, row), type(message)
+    if cls not in handler.codecs:
+        taken = " or ".join(known.__name__ for known in handler.classes)
+        raise ConfigError(f"{row.queue} takes a {taken}, and message= is a {cls.__name__}.")
+    body = handler.codecs[cls].encode(message)
+    if draft := runtime.redraft(replace(row, kind=handler.kind_of(cls), body=body)):
+        return draft
+    raise MessageError(f"A key or weigh function of {row.queue} raises for this message.")
+
+
+def codec_of(letter: dead.Stored, handler: AnyHandler) -> Codec:
+    codecs = list(handler.codecs.values())
+    if found := [codec for codec in codecs if len(codecs) == 1 or codec.name == letter.class_name]:
+        return found[0]
+    raise ConfigError(
+        f"{handler.name} takes several classes, and this letter is of none of them. In Python, use "
+        "app.dead_letters.replay(ids=[id], message=)."
+    )
+
+
+def editable_body(letter: dead.Stored, handler: AnyHandler) -> bytes:
+    body, codec = letter.row.body, codec_of(letter, handler)
+    with suppress(ThresherError):  # a stored body may carry a note that is for the store alone
+        body = codec.export(handler.decode(letter.row.kind, body))
+    with suppress(msgspec.DecodeError, RecursionError):
+        body = msgspec.json.format(body) + b"\n"
+    return body
 
 
 def handler_of(runtime: Runtime, row: DeadRow) -> AnyHandler:

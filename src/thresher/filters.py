@@ -10,7 +10,6 @@ from thresher.core.keys import TypedKey, decode_scope, encode_key
 from thresher.core.routing import tenant_scope
 from thresher.core.times import to_timestamp
 from thresher.runtime import Runtime
-from thresher.stores.admin.status import read_status
 
 OnStep = Callable[[int], object]
 
@@ -54,7 +53,7 @@ def check_target(
     """A queue's name and a tenant. A stranded queue counts, for older workers may serve it."""
     name = handler.name if isinstance(handler, Handler) else handler
     if name not in runtime.handlers:
-        queues = read_status(runtime.database, runtime.handlers)
+        queues = runtime.status().queues
         if name not in queues:
             names = ", ".join(map(repr, sorted(queues))) or "none"
             raise ConfigError(f"There is no queue {name!r}. There are: {names}.")

@@ -26,6 +26,7 @@ from thresher.core.signatures import Need
 from thresher.integrations.connections import publish_in
 from thresher.requester import Requester
 from thresher.stores import MEMORY, URL_FORMS, check_url, open_store
+from thresher.stores.admin.status import MAX_LISTED_SCOPES, Setup, Status, read_status
 from thresher.stores.protocol import Database
 from thresher.stores.queue.committer import Committer
 from thresher.stores.queue.publish import spooled
@@ -198,6 +199,11 @@ class Runtime:
         except Exception:
             return None
         return draft
+
+    def status(self, most_scopes: int | None = MAX_LISTED_SCOPES) -> Status:
+        feeds = {intake.source.name: intake.handlers for intake in self.intakes}
+        setup = Setup(self.handlers, feeds, self.timers, self.max_attempts, self.hook is not None)
+        return read_status(self.database, setup, most_scopes)
 
     def select(self, only: Names = None, exclude: Names = None) -> list[AnyHandler]:
         """The handlers that a worker is to run."""

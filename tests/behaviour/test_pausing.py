@@ -6,7 +6,7 @@ import thresher
 from tests.support.messages import Job, Spy, by_key, jobs
 from tests.support.stepper import Stepper
 from thresher.core.keys import encode_scope
-from thresher.stores.admin import pausing, status
+from thresher.stores.admin import pausing
 
 
 def test_a_tenants_pause_covers_groups_that_come_later(make_app, clock):
@@ -105,15 +105,14 @@ def test_a_queue_that_is_down_and_paused_shows_both(make_app, tenant):
     assert {message.next_try for message in app.messages.find()} == {None}
 
 
-def test_every_troubled_scope_can_be_listed(make_app, monkeypatch):
-    monkeypatch.setattr(status, "MAX_LISTED_SCOPES", 2)
+def test_every_troubled_scope_can_be_listed(make_app):
     spy = Spy()
     app = make_app(spy.handler)
     for tenant in "abc":
         app.publish_many(jobs(2, bad=[1]), tenant=tenant)
     app.drain()
-    queue = app.status()["work"]
-    scopes = status.troubled_scopes(app.runtime.database, "work", spy.handler)
+    queue = app.runtime.status(most_scopes=2).queues["work"]
+    scopes = app.runtime.status(most_scopes=None).queues["work"].scopes
     assert (len(queue.scopes), queue.scope_count, len(scopes)) == (2, 3, 3)
     assert all(scope.since and scope.last_error for scope in scopes)
     assert [app.messages.count(scope=scope.scope) for scope in scopes] == [1, 1, 1]

@@ -3,7 +3,6 @@ import signal
 import threading
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from itertools import pairwise
 from queue import SimpleQueue
 from zoneinfo import ZoneInfo
@@ -18,7 +17,7 @@ from tests.support.working import working
 from thresher import ConfigError, Cron, Every, StoreError
 from thresher.clock import VirtualClock
 from thresher.stores.queue import publish
-from thresher.stores.queue.schedules import ScheduleStatus, read_schedules
+from thresher.stores.queue.schedules import ScheduleStatus
 from thresher.testing import Sandbox
 from thresher.worker import ticker
 
@@ -189,17 +188,17 @@ def test_a_schedule_that_is_removed_stops_and_is_forgotten(deploy, clock):
 
 
 def test_a_tick_and_its_message_commit_together(deploy, clock, monkeypatch):
-    seen, insert = [], publish.insert
+    seen, insert = [], publish.begin_insert
     app = deploy([recorder(seen)], Every(60, tick))
     worker = ticker_of(app)
     clock.advance(60)
 
     def fail(tx, drafts):
-        insert(tx, drafts)
+        insert(tx, drafts)()
         raise StoreError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr(publish, "insert", fail)
+        patch.setattr(publish, "begin_insert", fail)
         with pytest.raises(StoreError):
             worker.step()
     assert app.status()["record"].pending == 0
@@ -280,13 +279,12 @@ def test_a_drain_publishes_what_is_due_as_it_starts(make_app, clock):
 def test_status_gives_the_next_tick_once_a_worker_has_run(make_app):
     schedules = [Every(timedelta(hours=1), Job(1), tenant="a"), Cron("30 2 * * fri", tick, OSLO)]
     app = make_app(Spy().handler, recorder([]), schedules=schedules)
-    read = partial(read_schedules, app.runtime.database, app.runtime.timers)
-    assert [status.next_tick for status in read()] == [None, None]
+    assert [status.next_tick for status in app.runtime.status().schedules] == [None, None]
     app.drain()
-    assert read() == [
+    assert app.runtime.status().schedules == [
         ScheduleStatus("Job every 3600 s for tenant a", ("work",), START + timedelta(hours=1)),
         ScheduleStatus(
-            "tick at '30 2 * * FRI' Europe/Oslo", None, datetime(2026, 1, 2, 2, 30, tzinfo=OSLO)
+            "tick at '30 2 * * FRI' Europe/Oslo", (), datetime(2026, 1, 2, 2, 30, tzinfo=OSLO)
         ),
     ]
 

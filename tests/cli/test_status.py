@@ -27,7 +27,7 @@ def test_the_table_has_counts_age_and_workers(shop, cli, clock):
     result = cli("status shop:app")
 
     assert row(result, "ship") == ["ship", "ok", "1,200", "0", "0", "1", "1", "5", "min", "1"]
-    assert "last failed with KeyError: 'sku'" in result.stdout
+    assert "KeyError" not in result.stdout  # that message is dead, and none that waits has failed
     assert "last seen 0 s ago" in result.stdout
 
 
@@ -50,11 +50,11 @@ def test_a_scope_that_is_down_is_explained_and_fails_the_check(shop, cli):
 
     result = cli("status shop:app --check", code=1)
 
-    assert re.search(r"\(tenant acme\) is down since .* UTC, next try", result.stdout)
+    assert re.search(r"\(tenant acme\) is down. Its last \d+ calls have failed", result.stdout)
     assert re.search(
-        r"Unhealthy: ship \(tenant acme\) is down since .*: ConnectionError", result.stderr
+        r"Unhealthy: ship \(tenant acme\) is down. .* Last error: ConnectionError", result.stderr
     )
-    assert "[bold]x[/nope] :smile: \\x1b[2J" in result.stdout
+    assert "[bold]x[/nope] :smile: \\x1b[2J" in " ".join(result.stdout.split())
     assert result.output.replace("\n", "").isprintable()
 
 
@@ -69,9 +69,11 @@ def test_a_suspect_is_explained_and_passes_the_check(shop, cli):
     shown = " ".join(cli("status shop:app --check").stdout.split())
 
     assert re.search(
-        r"ship is degraded since .* UTC, next try (now|in [01] s): KeyError: 'sku'", shown
+        r"ship is degraded. .* Next try (now|in [01] s). Last error: KeyError: 'sku'", shown
     )
-    assert re.search(r"1 suspect. It will be dead in (59|60) min if it keeps failing", shown)
+    assert re.search(
+        r"1 suspect, .* ago. It will be dead in (59|60) min if it keeps failing", shown
+    )
     assert ".isolate()" in shown
 
 
@@ -97,7 +99,7 @@ def test_a_pause_fails_the_check_only_past_max_age(shop, cli, clock):
     cli("pause shop:app ship")
     clock.advance(600)
 
-    assert "paused until `thresher resume`" in cli("status shop:app --check").stdout
+    assert "wait for `thresher resume`" in cli("status shop:app --check").stdout
     cli("status shop:app --check --max-age 11m")
     assert "waited 10 min" in cli("status shop:app --check --max-age 9m", code=1).stderr
 
@@ -157,10 +159,11 @@ def test_it_says_why_messages_wait_when_nothing_is_wrong(shop, cli, clock):
     app.publish(Job(9), delay=600)
     Stepper(app).run(1)
     text = " ".join(cli("status shop:app").output.split())
-    assert "limited: The limit api is used up for tenant acme. Next in 59 s." in text
+    assert "limited: The limit api is used up for tenant acme. It allows 1 call" in text
+    assert "tenant. Next in 59 s." in text
     assert "limited: Priority 0 goes before 3 messages of a lower one." in text
     assert "debounced: Messages wait until their key has been quiet for 30 s" in text
-    assert "debounced: Scheduled messages wait for their time. Next in 9 min." in text
-    assert "debounced: A schedule publishes Job every 3600 s." in text
+    assert "debounced: Scheduled messages wait for their time. Next in 10 min." in text
+    assert "Job every 3600 s once a worker has run with it" in text
     app.drain()
     assert [wait.cause for wait in app.status()["limited"].waits] == ["delay", "schedule"]

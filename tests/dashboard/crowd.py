@@ -16,6 +16,7 @@ class Crowd:
     def __init__(self):
         self.classes = {name: type(f"Order{at}", (Order,), {}) for at, name in enumerate(QUEUES)}
         self.handlers = [self._handler(name) for name in QUEUES]
+        self.schedules = [thresher.Cron("0 3 * * *", self.classes[QUEUES[3]](0))]
 
     def _handler(self, name):
         def handle(orders):
@@ -41,7 +42,7 @@ class Crowd:
             self.publish(app, "send_webhooks", tenant=f"{tenant}-well")
         for queue in DOWN[:-1]:
             self.publish(app, queue, note="db-3.internal:5432 refused the connection")
-        self.publish(app, QUEUES[0], 1_000, delay=86_400)
+        self.publish(app, QUEUES[0], 1_000, delay=86_400, bundle=thresher.Bundle("import"))
         self.publish(app, QUEUES[1], 3, "poison", tenant="an-unusually-long-tenant-" * 4)
         self.publish(app, QUEUES[2], note="bad")
         app.drain()

@@ -2,6 +2,7 @@
 
 import html
 import re
+from urllib.parse import urlencode
 
 
 def words(page):
@@ -10,11 +11,16 @@ def words(page):
 
 
 def href(page, label, after=""):
-    """Where the first link or button with this label leads, past the text `after`."""
+    """Where the first link or button with this label leads, past the text `after`.
+
+    A form's hidden fields are added to the address.
+    """
     content = page.text.partition("<main")[2]
     controls = r'(?:<a [^>]*?href|<form [^>]*?action)="([^"]*)"[^>]*>(.*?)</(?:a|form)>'
     found = re.findall(controls, content[content.index(after) :], re.DOTALL)
-    return next(html.unescape(address) for address, inner in found if _text(inner) == label)
+    address, inner = next(control for control in found if _text(control[1]) == label)
+    fields = urlencode(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', inner))
+    return "&".join(filter(None, [html.unescape(address), fields]))
 
 
 def _text(markup):

@@ -24,8 +24,9 @@ POSTS = [
     "/resume?handler=ship",
     "/try?handler=ship",
     "/messages/discard?handler=ship",
-    "/dead/replay?through=1",
-    "/dead/discard?through=1",
+    "/dead/correct?number=1&body={}",
+    "/dead/replay?number=1",
+    "/dead/discard?number=1",
 ]
 
 

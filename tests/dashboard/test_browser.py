@@ -2,8 +2,12 @@
 
 import os
 import shutil
+import socket
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -86,7 +90,7 @@ def visit(request, server, browser):
 def test_an_outage_is_explained_and_the_page_follows_its_end(app, desk, clock, visit):
     desk.go_down(app, ConnectionError("refused"), tenant="acme")
     page = visit("/")
-    banner = page.locator("#queues .why")
+    banner = page.locator("#queues .why").filter(has_text="is down")
     expect(banner).to_contain_text("ship (tenant acme) is down")
     expect(banner).to_contain_text("ConnectionError: refused")
 
@@ -115,7 +119,7 @@ def test_a_letter_is_found_by_its_error_read_and_replayed(app, desk, visit):
     expect(page.locator("#body")).to_contain_text('"number": 2')
     expect(page.locator("#traceback")).to_contain_text("in handle")
     expect(page.locator(".banner h2")).to_contain_text("Dead because it failed alone")
-    page.get_by_role("button", name="Replay").click()
+    page.get_by_role("button", name="Replay", exact=True).click()
 
     expect(page.get_by_role("status")).to_contain_text("Replayed 1 dead letter")
     app.drain()
@@ -127,7 +131,7 @@ def test_discarding_asks_first_and_takes_only_what_was_shown(app, desk, visit):
     desk.kill(app, ValueError(), 3)
     page = visit("/dead?error_type=KeyError")
 
-    page.get_by_role("link", name="Discard").click()
+    page.get_by_role("link", name="Discard all").click()
     expect(page.locator("h1")).to_have_text("Discard 2 dead letters?")
     desk.kill(app, KeyError(), 4)
     assert app.dead_letters.count() == 4
@@ -178,15 +182,18 @@ def test_a_long_replay_shows_its_progress(app, desk, visit, monkeypatch):
     expect(page.get_by_role("status")).to_contain_text("Replaying: 2 of 2")
     go_on.set()
     expect(page.get_by_role("status")).to_contain_text("Replayed 2 dead letters")
+    with page.expect_navigation():
+        page.get_by_role("link", name="Close").click()
+    expect(page.get_by_role("status")).to_have_count(0)
 
 
 @on_sqlite
 def test_pause_and_resume_and_then_a_server_that_is_gone(app, visit, server):
     app.publish(Order(1))
     page = visit("/")
-    expect(page.locator(".banner")).to_contain_text("No live worker for ship")
+    expect(page.locator("#queues")).to_contain_text("ship has messages and no live worker")
 
-    page.get_by_role("button", name="Pause").hover()
+    page.get_by_role("button", name="Pause", exact=True).hover()
     page.mouse.down()
     page.mouse.up()
     expect(page.locator("#queues")).to_contain_text("Someone paused it")
@@ -207,7 +214,7 @@ def test_pause_and_resume_and_then_a_server_that_is_gone(app, visit, server):
 def test_a_form_on_another_origin_cannot_use_the_session(app, desk, visit):
     desk.kill(app, KeyError(), 1)
     page = visit("/")
-    form = f'<form method="post" action="{page.url}dead/discard?through=1"><button>Go</button>'
+    form = f'<form method="post" action="{page.url}dead/discard?number=1"><button>Go</button>'
 
     with serving(Starlette(routes=[Mount("/", HTMLResponse(form))])) as elsewhere:
         other = page.context.new_page()
@@ -233,10 +240,86 @@ def test_a_search_ignores_the_pages_filter_and_signing_out_locks_the_page(app, d
     expect(page.locator("h1")).to_have_text("Sign in")
 
 
+@on_sqlite
+def test_a_selection_holds_the_page_and_an_action_after_signing_out_is_refused_aloud(app, visit):
+    page = visit("/")
+    page.locator("h1").select_text()
+    expect(page.locator("#held")).to_be_visible()
+
+    page.context.clear_cookies()
+    page.get_by_role("button", name="Pause").click()
+    expect(page.get_by_role("alert")).to_contain_text("signed out, so nothing was done")
+    assert not app.status()["ship"].paused
+
+
+SERVER = """
+import socket, sys, uvicorn, thresher
+from starlette.applications import Starlette
+from starlette.routing import Mount
+from tests.support.orders import Desk
+from thresher.dashboard import create_app
+
+app = thresher.App([Desk().handler()], store=sys.argv[1])
+site = create_app(app, auth=lambda request: request.cookies.get("role") == "staff")
+config = uvicorn.Config(Starlette(routes=[Mount("/staff/q", site)]), log_level="error")
+uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[2]))])
+"""
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_two_processes_behind_auth_answer_each_others_forms(
+    open_app, shared_url, desk, browser, server, width
+):
+    app, roots = open_app(shared_url, desk.handler()), []
+    desk.kill(app, KeyError("sku"), 1)
+    app.publish_many(map(Order, range(3)), id=lambda order: f"p{order.number}")
+    for _ in range(2):
+        port = server.enter_context(socket.create_server(("127.0.0.1", 0)))
+        command = [sys.executable, "-c", SERVER, shared_url, str(port.fileno())]
+        process = subprocess.Popen(command, pass_fds=[port.fileno()], cwd=Path(__file__).parents[2])
+        server.enter_context(process)
+        server.callback(process.kill)
+        roots.append(f"http://127.0.0.1:{port.getsockname()[1]}")
+
+    def to_the_other(route):
+        """As a load balancer may: every post reaches the process that drew no page."""
+        if route.request.method != "POST":
+            return route.continue_()
+        url = route.request.url.replace(*roots)
+        headers = route.request.all_headers() | {"sec-fetch-site": "same-origin"}
+        return route.fulfill(response=route.fetch(url=url, headers=headers, max_redirects=0))
+
+    with browser.new_context(viewport={"width": width, "height": 700}) as context:
+        context.set_default_timeout(60_000)
+        context.route("**/*", to_the_other)
+        page = context.new_page()
+        assert page.goto(f"{roots[0]}/staff/q/").status == 403
+        context.add_cookies([{"name": "role", "value": "staff", "url": roots[0]}])
+
+        page.goto(f"{roots[0]}/staff/q/messages/discard?handler=ship")
+        expect(page.locator("#messages .code.name")).to_have_text(["p0", "p1", "p2"])
+        app.publish(Order(3), id="unseen")
+        page.get_by_role("button", name="Discard 3 messages").click()
+        expect(page.get_by_role("status")).to_contain_text("Discarded 3 messages")
+        page.get_by_role("link", name="Close").click()
+        expect(page.get_by_role("status")).to_have_count(0)
+
+        page.get_by_role("link", name="Dead letters").click()
+        page.get_by_role("link", name="o1").click()
+        page.get_by_text("Correct its body").click()
+        page.get_by_label("The corrected body").fill('{\n"number": 8, "note": "é & <b>"}')
+        assert page.evaluate(CUT_OFF) == []
+        page.get_by_role("button", name="Replay with this body").click()
+        expect(page.get_by_role("status")).to_contain_text("Replayed 1 dead letter")
+
+    pending = {message.id: message.message for message in app.messages.find()}
+    assert pending == {"unseen": Order(3), "o1": Order(8, note="é & <b>")}
+
+
 @pytest.fixture
 def crowded(open_app, shared_url, clock):
     crowd = Crowd()
-    app = open_app(shared_url, *crowd.handlers, clock=clock)
+    app = open_app(shared_url, *crowd.handlers, clock=clock, schedules=crowd.schedules)
     crowd.go_wrong(app)
     return app
 
@@ -268,17 +351,18 @@ def test_on_a_bad_day_trouble_comes_first_and_nothing_is_cut_off(crowded, visit)
 
     for width in (1280, 360):
         page.set_viewport_size({"width": width, "height": 640})
-        expect(page.get_by_text("200 tenants are down")).to_be_in_viewport(ratio=1)
+        expect(page.get_by_text("send_webhooks is down as a whole")).to_be_in_viewport(ratio=1)
         expect(page.locator("#queues").get_by_role("link", name="1,000")).to_have_count(2)
 
-    page.get_by_role("link", name="See all").click()
+    page.get_by_role("link", name="send_webhooks is down as a whole").click()
     tenants = []
-    for turn in range(4):
-        expect(page.get_by_text(f"{50 * turn + 1} to {50 * turn + 50} of 200")).to_be_visible()
+    for turn in range(10):
+        expect(page.get_by_text(f"{20 * turn + 1} to {20 * turn + 20} of 200")).to_be_visible()
         tenants += texts(page, "#scopes tbody th")
-        if turn < 3:
+        if turn < 9:
             page.get_by_role("link", name="Next").click()
     assert len(set(tenants)) == 200
+    assert page.evaluate("document.body.scrollHeight") < 4_500
 
     for path in (
         "",
@@ -289,6 +373,10 @@ def test_on_a_bad_day_trouble_comes_first_and_nothing_is_cut_off(crowded, visit)
         "messages/discard?state=retrying",
         "search?q=shop-007",
         "dead",
+        "dead/letter?number=1",
+        "ended",
+        "bundles",
+        "schedules",
         "dead/discard",
     ):
         assert page.goto(root + path).ok

@@ -35,8 +35,72 @@ def test_a_skipped_letter_is_explained_and_can_be_forced(make_app, browse):
     web = browse(app)
 
     assert "a newer value of its key" in web.get("/dead/letter?number=1").text
-    assert "Skipped 1." in web.post("/dead/replay?through=1").text
-    assert "Replayed 1 dead letter" in web.post("/dead/replay?through=1&force=1").text
+    question = web.get("/dead/replay")
+    assert "Skipped 1." in web.post(href(question, "Replay 1 dead letter")).text
+    assert "Replayed 1 dead letter" in web.post(href(question, "Force replay")).text
+
+
+def test_a_letter_says_which_newer_value_is_in_its_way(make_app, browse):
+    desk = Desk()
+    app = make_app(desk.handler(coalesce_by=lambda order: order.key))
+    desk.kill(app, KeyError(), 1)
+    desk.kill(app, KeyError(), 2)
+    web = browse(app)
+    assert "its key is a dead letter too" in words(web.get("/dead/letter?number=1"))
+    assert "Force replay" not in words(web.get("/dead/letter?number=2"))
+
+    app.publish(Order(3))
+    page = web.get("/dead/letter?number=2")
+    assert "another value of its key is pending" in words(page)
+    assert "Replayed 1 dead letter" in words(web.post(href(page, "Force replay")))
+
+
+def test_a_question_is_asked_again_once_its_letters_are_others(make_app, browse):
+    desk = Desk()
+    app = make_app(desk.handler())
+    desk.kill(app, KeyError(), 1, 2, tenant="a")
+    desk.kill(app, KeyError(), 3, tenant="b")
+    web = browse(app)
+    question = web.get(href(web.get("/dead?tenant=a"), "Discard all"))
+    assert re.findall(r"o\d", words(question)) == ["o2", "o1"]
+    app.dead_letters.discard(ids=["o1"])
+
+    again = web.post(href(question, "Discard 2 dead letters"))
+    assert ("Nothing was changed" in words(again), app.dead_letters.count()) == (True, 2)
+    web.post(href(again, "Discard 1 dead letter"))
+    assert [letter.id for letter in app.dead_letters.find()] == ["o3"]
+
+
+def test_a_body_is_corrected_and_a_bad_one_comes_back_to_be_mended(make_app, browse):
+    desk = Desk()
+    app = make_app(desk.handler())
+    desk.kill(app, KeyError(), 1)
+    web = browse(app)
+    assert '"number": 1' in words(web.get("/dead/letter?number=1")).partition("Correct its")[2]
+
+    for body, cause in (('{"number": 7', "not JSON"), ('{"number": 7, "nte": ""}', "nte")):
+        text = words(web.post("/dead/correct?number=1", data={"body": body}))
+        assert re.search(rf"Nothing was changed.*{cause}.*{re.escape(body)}", text)
+    page = web.post("/dead/correct?number=1", data={"body": '{\r\n"number": 7}'})
+
+    assert "Replayed 1 dead letter" in words(page)
+    assert [(m.id, m.message) for m in app.messages.find()] == [("o1", Order(7))]
+
+
+def test_long_texts_that_begin_alike_are_told_apart(make_app, browse):
+    desk, start = Desk(), "no stock " * 40
+    app = make_app(desk.handler())
+    desk.kill(app, ValueError(start), 1)
+    desk.kill(app, ValueError(f"{start}in Århus"), 2)
+    desk.kill(app, ValueError("[a-z]*? ^\\d"), 3)
+    web = browse(app)
+    for typed, count in (("åRHUS", 1), ("]*? ^\\D", 1), ("[", 1), (".", 0), ("a-z", 1), ("b", 0)):
+        assert f"Dead letters {count} " in words(web.get("/dead", params={"containing": typed}))
+
+    links = re.findall(r'href="([^"]*digest[^"]*)">([^<]*)<', web.get("/dead/discard").text)
+    [shorter] = [address for address, label in links if "Århus" not in label]
+    web.post(href(web.get(html.unescape(shorter)), "Discard 1 dead letter"))
+    assert [letter.id for letter in app.dead_letters.find()] == ["o2", "o3"]
 
 
 def test_bad_addresses_get_a_page_and_change_nothing(make_app, browse):
@@ -63,7 +127,7 @@ def test_bad_addresses_get_a_page_and_change_nothing(make_app, browse):
 def test_a_stranded_queue_is_explained(open_app, sqlite_url, browse):
     open_app(sqlite_url, Desk().handler("old")).publish(Order(1))
 
-    assert "thresher move APP old NEW" in browse(open_app(sqlite_url)).get("/").text
+    assert "<code>thresher move APP old NEW</code>" in browse(open_app(sqlite_url)).get("/").text
 
 
 def test_a_suspect_is_explained_until_it_passes(make_app, browse, clock):
@@ -75,12 +139,12 @@ def test_a_suspect_is_explained_until_it_passes(make_app, browse, clock):
     clock.advance(600)
     web = browse(app)
 
-    assert "ship (tenant acme) is degraded for 10 min, with 1 suspect" in words(web.get("/"))
-    assert "KeyError 'sku'" in words(web.get(href(web.get("/"), "1 suspect")))
+    assert "ship (tenant acme) is degraded. It holds 1 suspect" in words(web.get("/"))
+    assert "KeyError 'sku'" in words(web.get(href(web.get("/"), "Show suspects")))
     text = words(web.get("/queue?handler=ship"))
     assert "ship (tenant acme) is degraded" in text
-    assert "It holds 1 suspect, failing alone for 10 min" in text
-    assert re.search(r"It will be dead in (49|50) min if it keeps failing. To decide at once", text)
+    assert "It holds 1 suspect, which began to fail 10 min ago" in text
+    assert re.search(r"It will be dead in (49|50) min if it keeps failing", text)
 
     desk.bad = {}
     app.drain()

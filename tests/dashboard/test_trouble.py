@@ -59,13 +59,15 @@ def test_forty_failing_tenants_are_counted_and_one_can_be_tried(open_app, clock,
     web, worker = browse(app), Stepper(app)
     renew(app.runtime.database, "worker", ["ship"], 3_600)
 
-    assert re.search("40 tenants are down, the first for .* 40 different err", words(web.get("/")))
-    page = web.get(href(web.get("/"), "See all"))
+    assert "ship is down as a whole" in words(web.get("/"))
+    assert "because ship is down as a whole" in words(web.get(f"{QUEUE}&tenant=untried"))
+    pages = [web.get(QUEUE), web.get(href(web.get(QUEUE), "Next"))]
     for number in range(40):
-        assert re.search(rf" t{number} down \d+ \w+ ago [^:]*: host {number} refused", words(page))
+        row = rf" t{number} down \d+ \w+ ago 1 suspect The same {number} "
+        assert re.search(row, " ".join(map(words, pages)))
 
     # The handler as a whole is backing off too, and the other 39 are due before this one.
-    calls, post = desk.calls, href(page, "Try now", after="<bdi>t27</bdi>")
+    calls, post = desk.calls, href(pages[1], "Try now", after="<bdi>t27</bdi>")
     page = web.post(post)
     assert "Trying ship (tenant t27)" in words(page)
     worker.run(0.002)
@@ -97,6 +99,8 @@ def test_a_tenant_is_paused_and_resumed_by_itself(make_app, desk, browse):
     web = browse(app)
 
     page = web.post(href(web.get(href(web.get("/search?q=a"), "ship")), "Pause tenant"))
+    web.post(href(page, "Pause this tenant"), data={"tenant": "has nothing pending"})
+    assert app.status()["ship"].paused_tenants == ("a", "has nothing pending")
     app.drain()
     assert desk.handled == [2]
     assert "ship partly paused" in words(web.get("/"))
@@ -104,3 +108,29 @@ def test_a_tenant_is_paused_and_resumed_by_itself(make_app, desk, browse):
     web.post(href(page, "Resume tenant"))
     app.drain()
     assert desk.handled == [2, 1]
+
+
+def test_messages_that_died_are_no_recovery(make_app, desk, browse):
+    app = make_app(desk.handler())
+    desk.go_down(app, ConnectionError("refused"))
+    web = browse(app)
+    page = web.post(href(web.get("/"), "Try now"))
+
+    app.drain(give_up=True)
+
+    text = words(web.get(page.url))
+    assert "No call of ship has passed" in text
+    assert "It has had 200 new dead letters since" in text
+    assert "no longer down" not in text
+
+
+def test_try_now_says_that_a_rules_delay_stands(make_app, desk, browse):
+    app = make_app(desk.handler(rules=[thresher.On(ConnectionError).retry(*[30] * 9, 3_600)]))
+    desk.error = ConnectionError("refused")
+    app.publish_many(map(Order, range(3)))
+    Stepper(app).run(600)
+    web = browse(app)
+
+    assert "ship was not tried A rule's retry delay stands" in words(
+        web.post(href(web.get("/"), "Try now"))
+    )

@@ -3,7 +3,6 @@
 from tests.simulation.world import World, has_committed
 from thresher.core.policy.state import Kind
 from thresher.stores.admin import pausing
-from thresher.stores.admin.status import troubled_scopes
 
 STATES = ("waiting", "running", "retrying", "scheduled", "deferred")
 
@@ -77,7 +76,7 @@ class OperatedWorld(World):
 
     def try_now(self):
         database = self.app.runtime.database
-        scopes = [one.scope for one in troubled_scopes(database, "work", self.app.handlers["work"])]
+        scopes = [one.scope for one in self.app.status()["work"].scopes]
         pausing.try_now(database, "work", self.random.choice([None, *scopes]))
 
     # What must hold

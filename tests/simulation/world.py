@@ -17,6 +17,7 @@ import msgspec
 
 import thresher
 from tests.simulation import troubles
+from tests.simulation.account import check_account
 from tests.simulation.flow import ROUNDING, Flow
 from tests.simulation.tries import Tries
 from tests.support.jumping_clock import JumpingClock
@@ -89,7 +90,8 @@ class World:
         self.poison_rate = random.choice([0, 0.02, 0.1])
         self.flake_rate = random.choice([0, 0, 0, 0.2])
         self.detours = random.random() < 0.3  # the handler uses RetryLater and Outcome.retry
-        self.defers = self.detours and seed % 2
+        self.defers, self.has_had_detours = self.detours and seed % 2, self.detours
+        self.accounted_at = 0
         self.outages_left = self.outages = random.choice([0, 1, 1, 1, 3])
         self.outage_until = 0
         self.groups = random.choice([[None], [None], [None, 1, 2]])
@@ -590,6 +592,10 @@ class World:
             self.check_settlement(report)
         if leased := [call for call in worker.dispatcher.calls() if call not in before]:
             self.check_status()
+        is_idle = worker.context.mode.role is not Role.APART and not self._is_due(worker)
+        if is_idle and not leased and self.clock.monotonic() > self.accounted_at + 60:
+            self.accounted_at = self.clock.monotonic()
+            check_account(self)
         for call in leased:
             self.leased_at[call] = call.lease.began_at - self.clock.ahead
             self.called.update(int(row.id) for row in call.lease.rows)

@@ -1,8 +1,5 @@
 """`thresher pause`, `resume`, `move` and `forget-versions`."""
 
-from contextlib import suppress
-from uuid import UUID
-
 import click
 
 from thresher.cli.arguments import AppCommand, json_option, no_such, open_app, text
@@ -11,7 +8,7 @@ from thresher.cli.output import progress_bar, report
 from thresher.cli.selection import filter_option
 from thresher.core.display import counted
 from thresher.core.errors import ConfigError
-from thresher.core.keys import describe_scope, encode_key, encode_scope
+from thresher.core.keys import TypedKey, describe_scope, encode_scope
 from thresher.filters import check_target
 from thresher.stores.admin import move as moving
 from thresher.stores.queue import versions
@@ -74,24 +71,14 @@ def move(spec: str, old: str, new: str, force: bool, as_json: bool) -> None:
 @app_argument
 @click.argument("handler", type=text)
 @_tenant_option
-@filter_option("--key", type=text, help="Only this key: text, a whole number or a UUID.")
+@filter_option("--key", type=text, help="Only this key.")
 @json_option
 def forget_versions(
     spec: str, handler: str, tenant: str | None, key: str | None, as_json: bool
 ) -> None:
     """Forget the versions that a handler has handled, so that lower ones run again."""
     runtime = open_app(spec).runtime
-    keys = None if key is None else _keys_spelled(key)
+    keys = None if key is None else TypedKey(key).spellings()
     count = versions.forget(runtime.database, *check_target(runtime, handler, tenant), keys)
     name = describe_scope(handler, encode_scope(tenant, None))
     report(as_json, f"Forgot {counted(count, 'version')} of {name}.", forgotten=count)
-
-
-def _keys_spelled(spelling: str) -> list[str]:
-    """A command line does not say whether 7 is a number or text, so it stands for both."""
-    keys: list[object] = [spelling]
-    for read in (int, UUID):
-        with suppress(ValueError):
-            if str(value := read(spelling)) == spelling.lower():
-                keys.append(value)
-    return list(filter(None, map(encode_key, keys)))

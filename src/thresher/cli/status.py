@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -16,16 +16,15 @@ from thresher.app import App
 from thresher.cli.arguments import duration, json_option, open_app
 from thresher.cli.loading import app_argument
 from thresher.cli.output import cell, console, table, to_json
-from thresher.core.display import TO_DECIDE_AT_ONCE, counted, due, span, stamp
+from thresher.core.display import TO_DECIDE_AT_ONCE, brief, listed, span, stamp
 from thresher.core.errors import StoreError, printable
-from thresher.core.times import to_datetime
-from thresher.stores.admin import waits
-from thresher.stores.admin.status import QueueStatus, ScopeStatus, without_error_text
+from thresher.stores.admin.account import late
+from thresher.stores.admin.findings import Finding
+from thresher.stores.admin.status import QueueStatus, Status, WorkerStatus
 from thresher.stores.queue.leases import Phase
 from thresher.stores.sources.intake import SourceStatus
 
 WATCH_INTERVAL = 1.0
-SCOPES_SHOWN = 5
 
 _COUNTS = ("Waiting", "Running", "Retrying", "Scheduled", "Dead")
 _PHASES = {
@@ -36,8 +35,8 @@ _PHASES = {
 }
 _STYLES = {
     "ok": "green",
-    **dict.fromkeys(["degraded", "paused", "full", "stopped"], "yellow"),
-    **dict.fromkeys(["down", "stranded"], "bold red"),
+    **dict.fromkeys(["stalled", "degraded", "paused", "full", "stopped", "warning"], "yellow"),
+    **dict.fromkeys(["down", "stranded", "fault"], "bold red"),
 }
 
 
@@ -59,53 +58,34 @@ def status(spec: str, watch: bool, check: bool, max_age: float | None, as_json: 
     if max_age is not None and not check:
         raise click.UsageError("--max-age needs --check.")
     app = open_app(spec)
-    queues = _read(app)
+    found = app.runtime.status()
     if watch:
         with suppress(KeyboardInterrupt):
             _watch(app, as_json)
     elif as_json:
-        click.echo(to_json(queues))
+        click.echo(to_json(found.queues))
     else:
-        console().print(_view(app, queues))
+        console().print(_view(app, found))
     if check:
-        faults = [fault for item in queues.items() for fault in _faults(*item, max_age)]
-        faults += [_describe(s) for s in _sources(queues) if s.state in ("down", "stopped")]
+        faults = [one.describe(found.at) for _, one in _findings(found) if one.level == "fault"]
+        faults += [_describe(s) for s in _sources(found.queues) if s.state in ("down", "stopped")]
+        faults += [
+            f"{name} has a message that has waited {span(queue.oldest_age)}."
+            for name, queue in found.queues.items()
+            if max_age is not None and queue.oldest_age and queue.oldest_age > max_age
+        ]
         for fault in faults:
             click.echo(f"Unhealthy: {printable(fault, 1_000)}", err=True)
         sys.exit(1 if faults else 0)
 
 
-def _read(app: App) -> dict[str, QueueStatus]:
-    queues = app.status()
-    if app.runtime.hook is None:
-        return queues
-    return {name: without_error_text(queue) for name, queue in queues.items()}
-
-
-def _faults(name: str, queue: QueueStatus, max_age: float | None) -> Iterator[str]:
-    """A pause is no fault: someone asked for it. Nor are suspects, for the rest flows."""
-    if queue.state == "stranded":
-        if queue.pending:
-            yield f"{name} has {counted(queue.pending, 'message')} and no handler."
-        return
-    if down := [scope for scope in queue.scopes if scope.state == "down"]:
-        yield f"{down[0].name} is down{_since(down[0])}: {down[0].last_error}"
-    if queue.unattended:
-        yield _no_worker(name, queue)
-    if max_age is not None and (queue.oldest_age or 0) > max_age:
-        yield f"{name} has a message that has waited {span(queue.oldest_age or 0)}."
-
-
-def _no_worker(name: str, queue: QueueStatus) -> str:
-    if queue.workers:
-        return f"{name} has no worker that takes new messages."
-    if queue.oldest_age is None:
-        return f"{name} has no live worker, though other queues have."
-    return f"{name} has messages and no live worker."
-
-
-def _since(scope: ScopeStatus) -> str:
-    return f" since {stamp(scope.since)}" if scope.since else ""
+def _findings(found: Status) -> Iterator[tuple[str, Finding]]:
+    """Each with its queue's name. A schedule's is told once, and even if its queue is not known."""
+    for name, queue in found.queues.items():
+        yield from (
+            (name, one) for one in queue.account if one.cause not in ("schedule", "late_schedule")
+        )
+    yield from (("", one) for s in found.schedules if (one := late(s, found.at.timestamp())))
 
 
 def _sources(queues: Mapping[str, QueueStatus]) -> list[SourceStatus]:
@@ -137,7 +117,7 @@ def _views(app: App, as_json: bool) -> Iterator[RenderableType]:
         started = time.monotonic()
         view: RenderableType
         try:
-            view = to_json(_read(app)) if as_json else _view(app, _read(app))
+            view = to_json(app.status()) if as_json else _view(app, app.runtime.status())
         except StoreError as error:  # an outage is just when someone is watching
             view = cell(str(error), "red")
         cost = time.monotonic() - started
@@ -145,27 +125,60 @@ def _views(app: App, as_json: bool) -> Iterator[RenderableType]:
         time.sleep(max(WATCH_INTERVAL, min(4 * cost, 10)))
 
 
-def _view(app: App, queues: Mapping[str, QueueStatus]) -> Group:
-    now = to_datetime(app.runtime.store.now())
-    notes = [note for name, queue in queues.items() for note in _notes(name, queue, now)]
+def _view(app: App, found: Status) -> Group:
+    now, queues, notes = found.at, found.queues, []
+    for name, one in _findings(found):
+        text = one.describe(now) if one.title else f"{name}: {one.describe(now)}"
+        notes.append(cell(text, _STYLES.get(one.level, ""), 1_000))
+    if any(queue.suspects for queue in queues.values()):
+        notes.append(cell(f"See `thresher messages list --suspect`. {TO_DECIDE_AT_ONCE}"))
     notes += [cell(_describe(s), _STYLES.get(s.state, "")) for s in _sources(queues)]
     workers = {worker.id: worker for queue in queues.values() for worker in queue.workers}
-    seen = [
-        cell(
-            f"Worker {worker.pid} on {worker.host}: up "
-            f"{span((now - worker.started_at).total_seconds())}, last seen "
-            f"{span((now - worker.seen_at).total_seconds())} ago{_PHASES[worker.phase]}"
-        )
-        for worker in workers.values()
+    seen = [cell(_describe_worker(worker, app, now)) for worker in workers.values()]
+    parts: list[Sequence[RenderableType]] = [
+        [cell(f"{app.runtime.database.name} at {stamp(now)}", "dim")],
+        [_counts(queues)],
+        notes,
+        [_timings(queues)] if any(queue.call_time for queue in queues.values()) else [],
+        [_schedules(found)] if found.schedules else [],
+        seen or [Text("No live workers.")],
     ]
-    return Group(
-        cell(f"{app.runtime.database.name} at {stamp(now)}", "dim"),
-        "",
-        _counts(queues),
-        *([Text(), *notes] if notes else []),
-        "",
-        *(seen or [Text("No live workers.")]),
-    )
+    return Group(*[line for part in parts if part for line in (Text(), *part)][1:])
+
+
+def _describe_worker(worker: WorkerStatus, app: App, now: datetime) -> str:
+    up, seen = (span((now - at).total_seconds()) for at in (worker.started_at, worker.seen_at))
+    runs_all = set(worker.handlers) >= set(app.handlers)
+    pool = "" if runs_all else f" runs {listed(worker.handlers, 10)}"
+    times = f"up {up}, last seen {seen} ago"
+    return f"Worker {worker.pid} on {worker.host}{pool}: {times}{_PHASES[worker.phase]}"
+
+
+def _timings(queues: Mapping[str, QueueStatus]) -> Table:
+    headings = ("Call, median", "95%", "Wait, median", "95% ")
+    rows = table("Last 15 min", *headings, numbers=headings)
+    for name, queue in queues.items():
+        times = [
+            brief(getattr(t, part)) if t else None
+            for t in (queue.call_time, queue.wait_time)
+            for part in ("median", "p95")
+        ]
+        if any(times):
+            rows.add_row(cell(name), *map(cell, times))
+    return rows
+
+
+def _schedules(found: Status) -> Table:
+    rows = table("Schedule", "Next", "Last")
+    for one in found.schedules:
+        last = [f"{run.fate or 'pending'} in {run.handler}" for run in one.runs]
+        at = f", from {stamp(max(run.published_at for run in one.runs))}" if last else ""
+        rows.add_row(
+            cell(one.description),
+            cell(stamp(one.next_tick) if one.next_tick else "once a worker has run with it"),
+            cell(f"{listed(last)}{at}"),
+        )
+    return rows
 
 
 def _counts(queues: Mapping[str, QueueStatus]) -> Table:
@@ -183,35 +196,3 @@ def _counts(queues: Mapping[str, QueueStatus]) -> Table:
             cell(sum(worker.phase is Phase.WORKING for worker in queue.workers)),
         )
     return counts
-
-
-def _notes(name: str, queue: QueueStatus, now: datetime) -> Iterator[Text]:
-    if queue.state == "stranded":
-        yield cell(
-            f"{name} is stranded: {queue.reason}. If it was renamed, use `thresher move`.", "red"
-        )
-        return
-    for scope in queue.scopes[:SCOPES_SHOWN]:
-        when = due(scope.next_try, now) if scope.next_try else "once it is resumed"
-        note = f"{scope.name} is {scope.state}{_since(scope)}, next try {when}: {scope.last_error}"
-        if scope.is_pause_by_hand:
-            note = f"{scope.name} is paused until `thresher resume`."
-        yield cell(note, _STYLES[scope.state])
-    if (more := queue.scope_count - SCOPES_SHOWN) > 0:
-        yield cell(f"{name} has {counted(more, 'more scope')} in trouble. See --json.")
-    for wait in queue.waits:
-        yield cell(f"{name}: {waits.describe(wait, now)}")
-    if queue.deferred_since:
-        deferred = counted(queue.deferred, "deferred message")
-        yield cell(f"{name} has {deferred}, the first since {stamp(queue.deferred_since)}.")
-    if queue.unattended:
-        yield cell(f"{_no_worker(name, queue)} Use `thresher run`.", "yellow")
-    if queue.dead_at:
-        first = "It" if queue.suspects == 1 else "The first"
-        yield cell(
-            f"{name} has {counted(queue.suspects, 'suspect')}. {first} will be dead "
-            f"{due(queue.dead_at, now)} if it keeps failing. "
-            f"See `thresher messages list --suspect`. {TO_DECIDE_AT_ONCE}"
-        )
-    if queue.last_error and not queue.scopes and (queue.retrying or queue.dead):
-        yield cell(f"{name} last failed with {queue.last_error}")

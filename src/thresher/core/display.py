@@ -1,5 +1,6 @@
 """Numbers, times and users' text, as the command line and the dashboard show them."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -23,11 +24,25 @@ def counted(number: int, noun: str) -> str:
 
 
 def span(seconds: float) -> str:
-    """A duration in its largest fitting unit, as in `3 min`."""
+    """A duration to the nearest of its largest fitting unit, as in `3 min`."""
     for unit, length in (("d", 86_400), ("h", 3_600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:,.0f} {unit}"
+        if seconds >= 3 * length:
+            return f"{seconds / length:,.0f} {unit}"
     return f"{max(seconds, 0):.0f} s"
+
+
+def brief(seconds: float) -> str:
+    """As `span`, to two figures below ten seconds, as in `40 ms`."""
+    rounded = float(f"{seconds:.2g}")
+    if rounded >= 10:
+        return span(seconds)
+    return f"{rounded:g} s" if rounded >= 1 else f"{1000 * rounded:g} ms"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """As in `a, b, c and 4 more`."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(printable(name, 100) for name in names[:most]) + more
 
 
 def due(moment: datetime, now: datetime) -> str:

@@ -1,6 +1,6 @@
 """How a message can end, and what an app wants recorded of that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -35,5 +35,6 @@ class Ended:
 class Recording(NamedTuple):
     history: float = 0  # for how many seconds
     keeps_keys: bool = True
+    scheduled: Container[str] = ()  # the queues that a schedule may publish to
     # The messages that tell of a new dead letter, if the app has a handler of `DeadLetter`.
     copies_of: Callable[[DeadRow], list[Draft]] | None = None

@@ -46,7 +46,7 @@ def failures_of(
     if not errors and verdict.error is not None and not (verdict.dead or verdict.discarded):
         errors = {row.seq: verdict.error for row in lease.rows}
     failures: dict[int, tuple[tuple[str, str, str], list[int]]] = {}  # many may share an error
-    for seq in errors.keys() - verdict.dead.keys() - set(verdict.discarded):
+    for seq in errors.keys() - verdict.dead.keys() - {*verdict.discarded, *verdict.requeued}:
         if id(error := errors[seq]) not in failures:
             shown = error is None or keep_text
             texts = describe(RETRIED if error is None else error) if shown else None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
+from thresher.core.display import counted
 from thresher.core.errors import ConfigError
 from thresher.core.names import check_name
 from thresher.core.times import Duration, seconds, shown
@@ -61,6 +62,15 @@ class Limit:
     def window(self) -> float:
         """`per`, in seconds."""
         return seconds(self.per, "per")
+
+    def describe(self) -> str:
+        """What it allows, as in `500 calls in 60 s, for each tenant`."""
+        counts = [(self.calls, "call"), (self.items, "item")]
+        rates = [counted(count, noun) for count, noun in counts if count]
+        rates += [f"a weight of {self.weight:,.10g}"] if self.weight else []
+        parts = [f"{' and '.join(rates)} in {self.window:g} s"] if rates else []
+        parts += [f"{counted(self.concurrency, 'call')} at once"] if self.concurrency else []
+        return ", ".join([*parts, *["for each tenant"] * self.per_tenant])
 
 
 def check_limits(limits: Iterable[Limit], handler: str) -> tuple[Limit, ...]:

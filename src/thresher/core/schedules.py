@@ -24,6 +24,8 @@ from thresher.core.times import Duration, seconds, shown
 Scheduled: TypeAlias = Callable[[datetime], object] | object
 
 SHORTEST_INTERVAL = 0.01
+# The id of a tick's message begins with this, and then with so much of its timer's key.
+TICK, SHORT_KEY = "tick-", 12
 _NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 _CRON_FORM = (
     "Give five fields: minute, hour, day of the month, month and day of the week, as in "
@@ -182,6 +184,7 @@ class Timer:
         )
         for number, message in enumerate(messages):
             for draft in router.draft(message, options)[1]:
+                draft.id = f"{TICK}{self.key[:SHORT_KEY]}-{draft.id}"
                 if schedule.skip_if_pending:  # each tick is then a repeat of the last
                     draft.dedupe_key = f"{self.key} {number}"
                 drafts.append(draft)

@@ -1,6 +1,7 @@
 """Reading what an address carries. All of a page's state is there, so every page can be linked."""
 
 import re
+from datetime import datetime
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
@@ -8,9 +9,13 @@ from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 
 from thresher.core.keys import describe_scope
+from thresher.core.times import to_datetime
 
 # What came of an action. It is in the address, because the next request may reach another process.
-NEWS = ("action", "total", "done", "tried", "tried_scope", "was", "failures")
+NEWS = (
+    "action", "total", "done", "paused",
+    "tried", "tried_scope", "tried_at", "was", "failures", "passes", "held_by",
+)  # fmt: skip
 
 
 def number(query: QueryParams, name: str) -> int | None:
@@ -37,6 +42,17 @@ def scope_in(query: QueryParams, name: str) -> str | None:
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise HTTPException(400, f"{name} is not the name of a scope.") from None
     return scope
+
+
+def moment(query: QueryParams, name: str) -> datetime | None:
+    """From a whole number of microseconds."""
+    if (given := number(query, name)) is not None and given > 2**56:
+        raise HTTPException(400, f"{name} is too far ahead.")
+    return None if given is None else to_datetime(given / 1e6)
+
+
+def microseconds(timestamp: float) -> int:
+    return int(timestamp * 1e6)
 
 
 def address(path: str, /, **query: Any) -> str:

@@ -1,11 +1,13 @@
-"""From a queue's tallies to the geometry of its three charts. A template draws them."""
+"""From a queue's tallies to the geometry of its charts. A template draws them."""
 
 import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from thresher.core.display import brief
 from thresher.stores.admin.charts import SLOT, Tally, slot_at
+from thresher.stores.admin.timings import Timed, Timing
 
 # The plot's edges, in a picture of 360 by 124.
 LEFT, RIGHT, TOP, BOTTOM = 38, 354, 8, 104
@@ -59,6 +61,29 @@ def charts(tallies: Mapping[int, Tally], backlog: int, now: float, window: int) 
         chart("Backlog", f"{backlog:,}", backlog=_backlog(tallies, backlog, now - window, now)),
         chart("Batch size", compact(sizes[-1][-1][1]) if sizes else "no calls", size=sizes),
     ]
+
+
+def timing_charts(
+    timed: Mapping[tuple[int, Timed], Timing], now: float, window: int
+) -> list[Chart]:
+    """`timed` is by minute. A line breaks at a minute with no call."""
+    minutes = range(int(now - window) // 60 + 1, int(now) // 60 + 1)
+
+    def chart(kind: Timed, title: str) -> Chart:
+        known = {m: timed[m, kind] for m in minutes if (m, kind) in timed}
+        series = {
+            part: _above_zero(
+                [(min(60 * m + 30, now), getattr(known.get(m), part, 0)) for m in minutes]
+            )
+            for part in ("median", "p95")
+        }
+        summary = brief(known[max(known)].median) if known else "no calls"
+        in_ms = max((timing.p95 for timing in known.values()), default=1) < 1
+        if in_ms:
+            series = {p: [[(t, 1e3 * v) for t, v in run] for run in s] for p, s in series.items()}
+        return _plot(f"{title}, {'ms' if in_ms else 's'}", summary, series, now - window, now)
+
+    return [chart("call", "Call time"), chart("wait", "Wait time")]
 
 
 def compact(value: float) -> str:

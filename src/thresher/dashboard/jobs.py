@@ -26,6 +26,7 @@ class Job:
     action: str
     total: int
     done: int = 0
+    paused: int = 0  # of `total`, those that it leaves because they wait for `resume`
     error: str | None = None
     is_long: bool = False
     ended_at: float | None = 0  # None while it runs
@@ -50,13 +51,14 @@ class Jobs:
         self._jobs: dict[Hashable, Job] = {}
         self._lock = threading.Lock()
 
-    def run(self, action: str, request: Hashable, total: int, work: Work) -> Job:
+    def run(self, request: Hashable, plan: Callable[[], tuple[Job, Work]]) -> Job:
         """Start the job, and wait a little for its end. If it is long, it is among `long()`."""
         with self._lock:
             self._jobs = {key: job for key, job in self._jobs.items() if job.is_within(REMEMBERED)}
             job = self._jobs.get(request)
             if job is None or job.error or not job.is_within(DOUBLE_CLICK):
-                job = self._jobs[request] = Job(action, total, ended_at=None)
+                job, work = plan()
+                job.ended_at, self._jobs[request] = None, job
                 threading.Thread(
                     target=_work, args=(job, work), name="thresher-dashboard", daemon=True
                 ).start()
@@ -66,8 +68,8 @@ class Jobs:
 
     def long(self) -> list[Job]:
         """Those that are running, or have lately ended."""
-        with self._lock:
-            return [job for job in self._jobs.values() if job.is_long and job.is_within(REMEMBERED)]
+        jobs = list(self._jobs.values())  # with no lock, which a plan may hold for seconds
+        return [job for job in jobs if job.is_long and job.is_within(REMEMBERED)]
 
 
 def _work(job: Job, work: Work) -> None:

@@ -1,9 +1,12 @@
 """Routes, sign-in and rendering."""
 
+import re
+import secrets
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 import jinja2
 from markupsafe import Markup, escape
@@ -20,17 +23,19 @@ from starlette.types import ASGIApp
 from thresher.app import App
 from thresher.core import display
 from thresher.core.errors import StoreError, ThresherError, printable
-from thresher.core.keys import describe_scope
+from thresher.core.keys import describe_scope, show_key
 from thresher.core.times import to_datetime
 from thresher.dashboard import charts
 from thresher.dashboard.addresses import address, back, without_news
 from thresher.dashboard.guard import Guard
-from thresher.dashboard.pages import letters, messages, queues, search
+from thresher.dashboard.pages import endings, letters, messages, queues, schedules, search
 from thresher.dashboard.sessions import Sessions, cookie_name
 from thresher.dashboard.views import Page, Redirect, Views
 from thresher.messages import STATES
+from thresher.stores.admin.scopes import particulars_of, shape_of
 
-MAX_FORM = 8_192
+# The bytes of a sign-in, and of an action's form.
+MAX_SIGN_IN, MAX_FORM = 8_192, 16 * 2**20
 _ADMITTED = "thresher.admitted"
 
 View = Callable[[Views, QueryParams], Page | Redirect]
@@ -46,6 +51,10 @@ ROUTES: list[tuple[str, str, View]] = [
     ("GET", "/messages/message", messages.one),
     *(("GET", f"/messages/{a}", partial(messages.confirm, a)) for a in messages.ACTIONS),
     *(("POST", f"/messages/{a}", partial(messages.act, a)) for a in messages.ACTIONS),
+    ("GET", "/ended", endings.ended),
+    ("GET", "/bundles", endings.bundle_list),
+    ("GET", "/schedules", schedules.listing),
+    ("POST", "/dead/correct", letters.correct),
     ("GET", "/dead", letters.listing),
     ("GET", "/dead/letter", letters.one),
     *(("GET", f"/dead/{a}", partial(letters.confirm, a)) for a in ("replay", "discard")),
@@ -75,22 +84,25 @@ class Site:
     async def _serve(self, view: View, request: Request) -> Response:
         if await self._guard.admits(request):
             request.scope[_ADMITTED] = True
-            return await run_in_threadpool(self._respond, view, request)
+            form = await _form(request, MAX_FORM) if request.method == "POST" else []
+            given = QueryParams([*request.query_params.multi_items(), *form])
+            return await run_in_threadpool(self._respond, view, request, given)
         if not self._guard.sessions:
             raise HTTPException(403, "You may not use this dashboard.")
-        wanted = _here(request) if request.method == "GET" else back(request.query_params)
-        return self._ask_for_token(request, wanted, wrong=False)
+        dropped = request.method == "POST"
+        wanted = back(request.query_params) if dropped else _here(request)
+        return self._ask_for_token(request, wanted, dropped=dropped)
 
-    def _respond(self, view: View, request: Request) -> Response:
-        result = view(self._views, request.query_params)
+    def _respond(self, view: View, request: Request, given: QueryParams) -> Response:
+        result = view(self._views, given)
         if isinstance(result, Redirect):
             return RedirectResponse(_link(request, result.address), 303)
         return self._render(request, result)
 
     async def _sign_in(self, sessions: Sessions, request: Request) -> Response:
         """From the form, or from the link that `thresher dashboard` prints."""
-        token = await _posted_token(request) if request.method == "POST" else None
-        token = token or request.query_params.get("token")
+        form = await _form(request, MAX_SIGN_IN) if request.method == "POST" else []
+        token = dict(form).get("token") or request.query_params.get("token")
         wanted = back(request.query_params, name="next")
         if not (token and sessions.is_token(request, token)):
             return self._ask_for_token(request, wanted, wrong=bool(token))
@@ -104,8 +116,11 @@ class Site:
         response.delete_cookie(**_cookie(request))
         return response
 
-    def _ask_for_token(self, request: Request, wanted: str, wrong: bool) -> Response:
-        response = self._render(request, Page("sign_in", {"next": wanted, "wrong": wrong}), 401)
+    def _ask_for_token(
+        self, request: Request, wanted: str, wrong: bool = False, dropped: bool = False
+    ) -> Response:
+        page = Page("sign_in", {"next": wanted, "wrong": wrong, "dropped": dropped})
+        response = self._render(request, page, 401)
         response.headers["WWW-Authenticate"] = "Bearer"
         return response
 
@@ -125,18 +140,23 @@ class Site:
             page.context,
             link=partial(_link, request),
             here=without_news(_here(request)),
+            once=secrets.token_hex(8),
             admitted=_ADMITTED in request.scope,
             has_token=bool(self._guard.sessions),
         )
         return HTMLResponse(text, status)
 
 
-async def _posted_token(request: Request) -> str:
-    length = request.headers.get("content-length", "")
-    if not (length.isdecimal() and len(length) < 10 and int(length) <= MAX_FORM):
-        raise HTTPException(413, f"A sign-in may take {MAX_FORM:,} bytes at most.")
-    async with request.form(max_files=0) as form:
-        return str(form.get("token", ""))
+async def _form(request: Request, most: int) -> list[tuple[str, str]]:
+    length = request.headers.get("content-length", "0")
+    is_chunked = "transfer-encoding" in request.headers
+    if is_chunked or not (length.isdecimal() and len(length) < 10 and int(length) <= most):
+        raise HTTPException(413, f"This form may take {most:,} bytes at most.")
+    try:
+        text = (await request.body()).decode(errors="replace")
+        return parse_qsl(text, keep_blank_values=True, max_num_fields=20)
+    except ValueError:
+        raise HTTPException(400, "This form has too many fields.") from None
 
 
 def _cookie(request: Request) -> dict[str, Any]:
@@ -169,7 +189,15 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters.update(
         body_text=display.body_text,
+        brief=display.brief,
         counted=display.counted,
+        differences=_differences,
+        key=show_key,
+        listed=display.listed,
+        naming=letters.naming,
+        particulars=particulars_of,
+        shape=shape_of,
+        with_code=_with_code,
         due=display.due,
         span=display.span,
         stamp=display.stamp,
@@ -186,6 +214,23 @@ def _templates() -> jinja2.Environment:
         still_holds=display.STILL_HOLDS,
     )
     return templates
+
+
+def _with_code(sentence: str) -> Markup:
+    """What a sentence has between backticks is shown as code."""
+    escaped = str(escape(display.lines(sentence)))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escaped))
+
+
+def _differences(texts: list[str], most: int) -> list[str]:
+    """Each cut short. One that begins as another does is shown from where they part."""
+    labels = []
+    for text in texts:
+        alike = [other for other in texts if other[:most] == text[:most]]
+        same = takewhile(lambda column: len(set(column)) == 1, zip(*alike, strict=False))
+        skipped = len(list(same)) - 20 if alike[1:] else 0
+        labels.append(printable(f"{text[:60]}…{text[skipped:]}" if skipped else text, most))
+    return labels
 
 
 def _visible(value: object) -> object:

@@ -3,20 +3,23 @@
 import math
 import threading
 import time
-from dataclasses import replace
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from starlette.datastructures import QueryParams
+from starlette.exceptions import HTTPException
 
 from thresher.app import App
 from thresher.core.errors import StoreError
+from thresher.core.keys import TypedKey
 from thresher.core.times import to_datetime
-from thresher.dashboard.addresses import address, number
+from thresher.dashboard.addresses import address, number, texts
 from thresher.dashboard.jobs import Job, Jobs, Work
-from thresher.stores.admin import charts, status
-from thresher.stores.admin.status import QueueStatus, ScopeStatus
+from thresher.stores.admin import charts
+from thresher.stores.admin.status import QueueStatus
 from thresher.stores.protocol import Database
+from thresher.stores.queue.schedules import ScheduleStatus
 
 PAGE = 50
 # However many pages are open, the store spends at most a tenth of its time on their counts.
@@ -35,6 +38,7 @@ class Redirect(NamedTuple):
 class Snapshot(NamedTuple):
     at: datetime
     queues: dict[str, QueueStatus]  # each with all of its scopes in trouble
+    schedules: list[ScheduleStatus]
     tallies: dict[str, dict[int, charts.Tally]]
 
 
@@ -58,40 +62,41 @@ class Views:
     def look(self) -> Snapshot:
         with self._counting:
             if (started := time.monotonic()) >= self._fresh_until:
-                queues = {name: self._whole(name, q) for name, q in self.app.status().items()}
-                self._snapshot = Snapshot(self.now(), queues, charts.read(self.database))
+                found = self.app.runtime.status(most_scopes=None)
+                self._snapshot = Snapshot(*found, charts.read(self.database))
                 self._fresh_until = started + min(REST * (time.monotonic() - started), 30)
             return self._snapshot
 
-    def troubled_scopes(self, queue: str) -> tuple[ScopeStatus, ...]:
-        """As of now."""
-        handler, most = self.app.handlers.get(queue), self.app.runtime.max_attempts
-        scopes = status.troubled_scopes(self.database, queue, handler, most)
-        return status.scopes_without_error_text(scopes) if self.redacts else tuple(scopes)
+    def key_in(self, query: QueryParams) -> dict[str, Any]:
+        """The filter by key. Where keys are not shown, it would let a visitor guess at them."""
+        if "key" in query and self.redacts:
+            raise HTTPException(400, "This app redacts, so its keys cannot be searched for here.")
+        return {name: TypedKey(key) for name, key in texts(query, "key").items()}
 
     def page(self, template: str, query: QueryParams, /, **context: Any) -> Page:
         jobs = self._jobs.long()
         if "action" in query:
-            total, done = number(query, "total") or 0, number(query, "done") or 0
-            jobs.append(Job(query["action"], total, done))
+            total, done, paused = (number(query, n) or 0 for n in ("total", "done", "paused"))
+            jobs.append(Job(query["action"], total, done, paused))
         shared = {"store": self.database.name, "now": self.now(), "redacts": self.redacts}
         return Page(template, {**shared, "jobs": jobs, **context})
 
-    def run(self, action: str, query: QueryParams, total: int, work: Work, back: str) -> Redirect:
-        """Do the work as a job, and lead back to a page that says what came of it."""
-        job = self._jobs.run(action, (action, str(query)), total, work)
+    def run(
+        self, action: str, query: QueryParams, plan: Callable[[], tuple[Job, Work]], back: str
+    ) -> Redirect:
+        """Do the work as a job, and lead back to a page that says what came of it.
+
+        Each form has a field `once` of its own, so only a double click repeats a whole request.
+        """
+        job = self._jobs.run((action, str(query)), plan)
         if job.is_long:
             return self.changed(back)
         if job.error:
             raise StoreError(f"It stopped after {job.done:,} of {job.total:,}. {job.error}")
-        return self.changed(back, action=action, total=job.total, done=job.done)
+        news = {"total": job.total, "done": job.done, "paused": job.paused or None}
+        return self.changed(back, action=job.action, **news)
 
     def changed(self, back: str, /, **news: Any) -> Redirect:
         with self._counting:
             self._fresh_until = -math.inf
         return Redirect(address(back, **news))
-
-    def _whole(self, name: str, queue: QueueStatus) -> QueueStatus:
-        if queue.scope_count > len(queue.scopes):
-            queue = replace(queue, scopes=self.troubled_scopes(name))
-        return status.without_error_text(queue) if self.redacts else queue

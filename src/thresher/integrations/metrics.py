@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, get_args
 from weakref import WeakSet
 
@@ -19,7 +19,8 @@ from opentelemetry.metrics import (
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow
 from thresher.core.policy.state import Kind
-from thresher.stores.admin.status import QueueStatus, State, read_status
+from thresher.stores.admin.findings import Cause, State
+from thresher.stores.admin.status import QueueStatus
 from thresher.stores.store import Store
 from thresher.worker.observer import Observer, Report
 
@@ -50,6 +51,7 @@ CATALOGUE = (
     BACKLOG := Metric("thresher.backlog", "{message}", "Messages in the store, by state."),
     AGE := Metric("thresher.backlog.age", "s", "Age of the oldest message that is due."),
     STATE := Metric("thresher.queue.state", "{queue}", "1 for the queue's state, else 0."),
+    CAUSE := Metric("thresher.queue.cause", "{queue}", "1 for each cause in its account, else 0."),
     SINCE := Metric("thresher.queue.since", "s", "Unix time when its trouble began, or 0."),
     SUSPECTS := Metric("thresher.suspects", "{item}", "Items that fail alone, and are retried."),
 )
@@ -68,10 +70,15 @@ DESTINATION = "messaging.destination.name"
 class Metrics(Observer):
     """Attributes come from the code alone, never from a message, so series stay few."""
 
-    def __init__(self, provider: MeterProvider | None, queues: Mapping[str, AnyHandler]) -> None:
+    def __init__(
+        self,
+        provider: MeterProvider | None,
+        queues: Mapping[str, AnyHandler],
+        status: Callable[[], Mapping[str, QueueStatus]],
+    ) -> None:
         meter = get_meter("thresher", meter_provider=provider)
         self._provider = provider
-        self._queues = queues
+        self._queues, self._status = queues, status
         self._sent = meter.create_counter(*SENT[:3])
         self._consumed = meter.create_counter(*CONSUMED[:3])
         self._outcomes = meter.create_counter(*OUTCOMES[:3])
@@ -84,7 +91,7 @@ class Metrics(Observer):
         self._wait = _histogram(meter, WAIT)
         gauges = {
             BACKLOG: self._backlog, AGE: self._age, STATE: self._state,
-            SINCE: self._since, SUSPECTS: self._suspects,
+            CAUSE: self._cause, SINCE: self._since, SUSPECTS: self._suspects,
         }  # fmt: skip
         for metric, read in gauges.items():
             meter.create_observable_gauge(metric.name, [read], metric.unit, metric.description)
@@ -134,7 +141,7 @@ class Metrics(Observer):
         if self._count_at == -math.inf:
             self._start_at_zero()
         self._count_at = started + BACKLOG_INTERVAL
-        self._statuses = read_status(store.database, self._queues)
+        self._statuses = self._status()
         rest = max(BACKLOG_INTERVAL, 50 * (clock.monotonic() - started))
         self._count_at, self._stale_at = started + rest, time.monotonic() + 3 * rest
 
@@ -190,6 +197,12 @@ class Metrics(Observer):
         for queue, status in self._fresh_statuses():
             for state in get_args(State):
                 yield Observation(int(status.state == state), queue | {"thresher.state": state})
+
+    def _cause(self, options: CallbackOptions) -> Iterator[Observation]:
+        for queue, status in self._fresh_statuses():
+            causes = {finding.cause for finding in status.account}
+            for cause in get_args(Cause):
+                yield Observation(int(cause in causes), queue | {"thresher.cause": cause})
 
     def _since(self, options: CallbackOptions) -> Iterator[Observation]:
         for queue, status in self._fresh_statuses():

@@ -58,7 +58,7 @@ def instrument(
 
         endpoints = [Endpoint(prometheus_host, prometheus_port)]
         meter_provider = endpoints[0].provider
-    recorder = Metrics(meter_provider, app.handlers)
+    recorder = Metrics(meter_provider, app.handlers, app.status)
     tracer = trace.get_tracer("thresher", tracer_provider=tracer_provider)
     spans = _Spans(app, tracer, recorder, max_links)
     app.runtime.router = _CountingRouter(app.handlers.values(), app.runtime.router.now)

@@ -2,13 +2,15 @@
 
 import math
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import DeadRow
+from thresher.core.policy.state import Kind
 from thresher.stores.admin import charts
 from thresher.stores.admin.charts import Tally
+from thresher.stores.admin.timings import Timed, bucket_of
 from thresher.stores.store import Store
 from thresher.worker.observer import Observer, Report
 
@@ -18,12 +20,14 @@ REST = 500
 FLAT_OUT = 1_000
 FIRST_REST = 60
 TRIM_INTERVAL = 300
+SAMPLE, ROWS_TIMED = 32, 8  # of an exchange's calls, and of each one's rows
 
 
 class Charts(Observer):
     def __init__(self, queues: Iterable[str]) -> None:
         self._lock = threading.Lock()
         self._tallies: dict[str, Tally] = defaultdict(Tally)
+        self._timed = Counter[tuple[str, Timed, int]]()
         self._count_at = dict.fromkeys(queues, -math.inf)
         self._sample_at = self._trim_at = -math.inf
 
@@ -36,6 +40,17 @@ class Charts(Observer):
             tally.dead += sum([len(verdict.dead) for verdict in verdicts])
             tally.calls += len(called)
             tally.items += sum(called)
+            self._time(reports)
+
+    def _time(self, reports: Sequence[Report]) -> None:
+        """From a sample, because to time every message would slow quick calls."""
+        queue, timed, step = reports[0].lease.queue, self._timed, len(reports) // SAMPLE + 1
+        for report in reports[step // 2 :: step]:
+            if report.items is not None:
+                timed[queue, "call", bucket_of(report.seconds)] += step
+                lease, skip = report.lease, len(report.lease.rows) // ROWS_TIMED + 1
+                for row in lease.rows[skip // 2 :: skip] if lease.kind is Kind.FRESH else ():
+                    timed[queue, "wait", bucket_of(lease.began_at - row.sort_time)] += step * skip
 
     def outdated(self, handler: AnyHandler, count: int) -> None:
         with self._lock:
@@ -51,6 +66,7 @@ class Charts(Observer):
         now = database.clock.monotonic()
         with self._lock:
             tallies, self._tallies = self._tallies, defaultdict(Tally)
+            timed, self._timed = self._timed, Counter()
         if self._sample_at == -math.inf and sum(t.handled for t in tallies.values()) >= FLAT_OUT:
             self._count_at = dict.fromkeys(self._count_at, now + FIRST_REST)
         if now >= self._sample_at:
@@ -58,7 +74,7 @@ class Charts(Observer):
             for queue in self._count_at:  # even an empty tally shows that a worker was up
                 tallies[queue].backlog = self._backlog(store, queue)
         if tallies:
-            charts.add(database, tallies)
+            charts.add(database, tallies, timed)
         if now >= self._trim_at:
             self._trim_at = now + TRIM_INTERVAL
             charts.trim(database)

@@ -8,12 +8,13 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
-from thresher.core.errors import StoreError
+from thresher.core.errors import StoreError, error_text, printable
 from thresher.core.messages import Draft
 from thresher.core.schedules import Timer
 from thresher.stores.queue import schedules
@@ -120,7 +121,9 @@ class Ticker:
         state, now = self._states[timer], self._clock.monotonic()
         state.hung = [drafts for drafts in state.hung if not drafts.done()]
         if len(state.hung) >= MOST_HUNG:
-            self._fail(timer, TimeoutError(f"{MOST_HUNG} calls of its function have not returned"))
+            self._fail(
+                timer, tick, TimeoutError(f"{MOST_HUNG} calls of its function have not returned")
+            )
             return
         state.attempt, state.look_at = _Attempt(tick, Future()), now + FUNCTION_TIMEOUT
         make = partial(self._context.variables.copy().run, self._make, timer, state.attempt)
@@ -147,10 +150,10 @@ class Ticker:
             if self._clock.monotonic() >= state.look_at:
                 state.hung.append(attempt.drafts)
                 late = f"its function has not returned within {FUNCTION_TIMEOUT:g} s"
-                self._fail(timer, TimeoutError(late))
+                self._fail(timer, attempt.tick, TimeoutError(late))
             return False
         if (error := attempt.drafts.exception()) is not None:
-            self._fail(timer, error)
+            self._fail(timer, attempt.tick, error)
             return False
         # If the store fails here, the next step starts over, from what the store then says is due.
         state.attempt, state.look_at, state.failures = None, -math.inf, 0
@@ -158,9 +161,12 @@ class Ticker:
         self._rest(timer, 0, self._clock.monotonic())
         return True
 
-    def _fail(self, timer: Timer, error: BaseException) -> None:
+    def _fail(self, timer: Timer, tick: float, error: BaseException) -> None:
         """The tick stays due."""
         state = self._states[timer]
+        text = type(error).__name__ + f": {error_text(error)}" * (self._context.hook is None)
+        with suppress(StoreError):
+            schedules.note_failure(self._database, timer, tick, printable(text.removesuffix(": ")))
         self._rest(timer, min(2.0 ** min(state.failures, 10), MAX_BACKOFF), self._clock.monotonic())
         state.attempt, state.failures = None, state.failures + 1
         self._on_error(timer, error)

@@ -1,26 +1,36 @@
 """Pending messages: the list, one message, and retrying, dead-lettering and discarding them."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 
-from thresher.core.times import to_datetime
-from thresher.dashboard.addresses import address, back, number, scope_in, texts
+from thresher.core.keys import encode_key, show_key
+from thresher.dashboard.addresses import address, back, microseconds, moment, scope_in, texts
+from thresher.dashboard.jobs import Job, Work
 from thresher.dashboard.pages import search
+from thresher.dashboard.shown import MOST_SHOWN, pack, unpack
 from thresher.dashboard.views import PAGE, Page, Redirect, Views
-from thresher.messages import checked
-from thresher.stores.admin import pending
+from thresher.filters import total
+from thresher.messages import checked, dead_letter_steps, discard_steps
+from thresher.runtime import Runtime
+from thresher.stores.admin import pending, steering, surroundings
 
-ACTIONS = ("retry", "dead-letter", "discard")
+ACTIONS: dict[str, Callable[[Runtime, pending.Selection], Iterator[int]]] = {
+    "retry": lambda runtime, chosen: steering.retry(runtime.database, chosen),
+    "dead-letter": dead_letter_steps,
+    "discard": discard_steps,
+}
 GROUPS_LISTED = 5
-MICROSECONDS = 1_000_000
+NAMED = 10  # of the messages that a question is about
 
 
 def listing(views: Views, query: QueryParams) -> Page:
-    given, after = _filters(query), query.get("after")
+    given, after = _filters(views, query), query.get("after")
     found = list(islice(views.app.messages.find(after=after, **given), PAGE + 1))
     # The tabs count every state, so this one reading leaves that filter out.
     groups = pending.groups(views.database, checked({**given, "state": None}))  # type: ignore[typeddict-item]
@@ -47,59 +57,67 @@ def one(views: Views, query: QueryParams) -> Page:
     message = next(views.app.messages.find(ref=query.get("ref", "")), None)
     if message is None:
         return search.results(views, query, texts(query, "id").get("id", ""), has_left=True)
-    return views.page("message", query, message=message, back=back(query, "/messages"))
+    return views.page(
+        "message",
+        query,
+        message=message,
+        key=show_key(encode_key(message.key)),
+        around=surroundings.of(views.database, message.ref),
+        back=back(query, "/messages"),
+    )
 
 
 def confirm(action: str, views: Views, query: QueryParams) -> Page:
-    given = _selection(query)
-    # What is published after this page was drawn is not what the visitor agreed to.
-    until = int(views.now().timestamp() * MICROSECONDS) + 2  # past any rounding
-    groups = pending.groups(views.database, checked(_pinned(given, until)))
-    if not groups:
+    given = _selection(views, query)
+    shown = pending.shown(views.database, checked(given), MOST_SHOWN)
+    if not shown.seqs:
         raise HTTPException(404, "These messages are no longer pending.")
+    oldest = islice(views.app.messages.find(**given), NAMED)
     return views.page(
         "confirm_messages",
         query,
         back=_origin(query, given),
         action=action,
         given=given,
-        until=until,
-        groups=groups,
-        has_grown="grown" in query,
+        groups=shown.groups,
+        named=[one for one in oldest if pending.parse_ref(one.ref)[0] in shown.seqs],
+        is_cut_short=len(shown.seqs) == MOST_SHOWN,
+        # Past any rounding.
+        fields={"shown": pack(shown.seqs), "until": microseconds(shown.newest) + 2},
     )
 
 
 def act(action: str, views: Views, query: QueryParams) -> Redirect:
-    messages, given = views.app.messages, _selection(query)
-    origin, filters = _origin(query, given), given
-    if "ref" not in given:
-        if (until := number(query, "until")) is None or until > 2**56:
-            raise HTTPException(400, "This post does not say which messages it was shown.")
-        filters = _pinned(given, until)
-    total = messages.count(**filters)
-    # Older messages may have come to match, as when an outage has made them all `retrying`.
-    if action != "retry" and total > (number(query, "shown") or 1):
-        return Redirect(address(f"/messages/{action}", **given, back=origin, grown=1))
-    do = getattr(messages, action.replace("-", "_"))
-    return views.run(action, query, total, lambda step: do(progress=step, **filters), origin)
+    """It takes the messages that were shown and still match, whatever else has come to match."""
+    given, runtime = _selection(views, query), views.app.runtime
+    filters = checked(given | {"until": moment(query, "until")})
+    if "ref" in given:
+        among = {pending.parse_ref(given["ref"])[0]}
+    else:
+        among = unpack(query.get("shown", "") if "until" in query else "")
+
+    def plan() -> tuple[Job, Work]:
+        paused = set[int]()
+        if action == "retry":
+            paused = among & pending.shown(views.database, filters, MOST_SHOWN).paused
+        steps = ACTIONS[action](runtime, pending.select(views.database, filters, among - paused))
+        return Job(action, len(among), paused=len(paused)), partial(total, steps)
+
+    return views.run(action, query, plan, _origin(query, given))
 
 
-def _origin(query: QueryParams, given: dict[str, Any]) -> str:
+def _origin(query: QueryParams, given: Any) -> str:
     return back(query, address("/messages", **given | {"ref": None}))
 
 
-def _pinned(given: dict[str, Any], until: int) -> Any:
-    return {**given, "until": to_datetime(until / MICROSECONDS)}
-
-
-def _selection(query: QueryParams) -> dict[str, Any]:
-    if not (given := _filters(query)):
+def _selection(views: Views, query: QueryParams) -> Any:
+    if not (given := _filters(views, query)):
         raise HTTPException(400, "With no filter, this would take every pending message.")
     return given
 
 
-def _filters(query: QueryParams) -> dict[str, Any]:
-    given = texts(query, "handler", "tenant", "state", "error_type", "ref")
+def _filters(views: Views, query: QueryParams) -> dict[str, Any]:
+    given = texts(query, "handler", "tenant", "state", "error_type", "ref", "bundle")
     if (scope := scope_in(query, "scope")) is not None:
         given["scope"] = scope
-    return given | ({"suspect": True} if "suspect" in query else {})
+    return given | views.key_in(query) | ({"suspect": True} if "suspect" in query else {})

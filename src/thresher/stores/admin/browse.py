@@ -1,6 +1,7 @@
 """Dead letters as people look at them: by error, newest first, and one at a time."""
 
 import heapq
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice
@@ -21,6 +22,7 @@ class Group(NamedTuple):
     handler: str
     error_type: str
     letters: int
+    checksum: int  # of their numbers, to tell whether they are still the same letters
     number: int
     id: str
     failed_at: datetime
@@ -45,6 +47,24 @@ class Texts(NamedTuple):
     commonest: list[tuple[str, int]]  # each with its number of letters
     different: int
     letters: int  # how many were read
+
+
+def containing(text: str) -> Filters:
+    """For error texts that have this part, in any case. Each store takes one of the two patterns.
+
+    SQLite's `lower` knows only ASCII, and so does PostgreSQL's under some locales.
+    """
+    glob = regex = ""
+    for character in text:
+        cases = "".join({c for c in (character, character.lower(), character.upper()) if not c[1:]})
+        glob += f"[{cases}]" if cases[1:] or character in "*?[" else character
+        regex += f"[{cases}]" if cases[1:] else re.escape(character)
+    return {"error_glob": f"*{glob}*", "error_regex": regex}
+
+
+def texts_starting(database: Database, filters: Filters, start: str) -> list[str]:
+    with database.read() as tx:
+        return [text for (text,) in tx.run("dead_error_texts", start=start, **filters)]
 
 
 def groups(database: Database, filters: Filters) -> list[Group]:

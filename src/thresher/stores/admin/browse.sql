@@ -13,9 +13,12 @@ coalesce((SELECT e.error FROM thresher_errors AS e WHERE e.id = error_id), error
 -- name: dead_if_error
 {own_error_text} = :error
 
--- name: dead_if_containing
--- With no LIKE, so that no character of the text needs escaping.
-replace(lower({own_error_text}), lower(:containing), '') <> lower({own_error_text})
+-- name: dead_if_scope
+scope = :scope
+
+-- name: dead_error_texts
+SELECT DISTINCT {own_error_text} FROM thresher_dead
+WHERE DEAD_MATCHES AND substr({own_error_text}, 1, length(CAST(:start AS text))) = :start
 
 -- name: dead_texts
 SELECT text, count(*), count(*) OVER () FROM (
@@ -26,9 +29,9 @@ GROUP BY text ORDER BY 2 DESC, 1 LIMIT :limit
 
 -- name: dead_groups
 -- Counted in the index. Only each group's newest letter is read.
-SELECT g.queue, g.error_type, g.letters, g.newest, d.id, d.failed_at, {error_text}
+SELECT g.queue, g.error_type, g.letters, g.checksum, g.newest, d.id, d.failed_at, {error_text}
 FROM (
-    SELECT queue, error_type, count(*) AS letters, max(number) AS newest
+    SELECT queue, error_type, count(*) AS letters, sum(number) AS checksum, max(number) AS newest
     FROM thresher_dead WHERE DEAD_MATCHES GROUP BY queue, error_type
 ) AS g JOIN thresher_dead AS d ON d.number = g.newest
 ORDER BY g.letters DESC, g.newest DESC

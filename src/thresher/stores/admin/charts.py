@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from thresher.stores.admin import timings
 from thresher.stores.protocol import Database
 
 SLOT = 10
@@ -31,15 +32,21 @@ def count_backlog(database: Database, queue: str) -> int:
         return int(tx.run("backlog", queue=queue)[0][0])
 
 
-def add(database: Database, tallies: Mapping[str, Tally]) -> None:
+def add(
+    database: Database,
+    tallies: Mapping[str, Tally],
+    timed: Mapping[tuple[str, timings.Timed, int], int],
+) -> None:
     with database.write() as tx:
         for queue in sorted(tallies):  # workers that lock in the same order cannot deadlock
             tx.run("add_tally", queue=queue, slot=slot_at(tx.now), **asdict(tallies[queue]))
+        timings.add(tx, timed)
 
 
 def trim(database: Database) -> None:
     with database.write() as tx:
         tx.run("trim_tallies", slot=slot_at(tx.now) - SLOTS)
+        timings.trim(tx)
 
 
 def read(database: Database) -> dict[str, dict[int, Tally]]:

@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from thresher.core.keys import decode_scope
-from thresher.core.policy.state import FOREVER, Health, Mode
-from thresher.stores.admin.status import QueueStatus
+from thresher.core.policy.state import FOREVER, Batch, Health, Mode
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue import batches, healths, leases
 from thresher.stores.queue.room import START_WITHIN
@@ -57,6 +56,14 @@ def try_now(database: Database, queue: str, scope: str | None) -> bool:
         return health.paused_until <= tx.now and tenant not in health.paused_tenants
 
 
+def waits_for_rule(database: Database, queue: str, scope: str | None) -> bool:
+    """Whether all that has failed there waits for a rule's delay, which `try_now` leaves."""
+    with database.read() as tx:
+        stored = [one.batch for one in batches.of_queue(tx, queue) if scope in (None, one.scope)]
+        failed = [batch for batch in stored if not batch.is_deferred]
+        return bool(failed) and all(_is_by_rule(b) and b.due_at > tx.now for b in failed)
+
+
 def end_waits(tx: Transaction, queue: str, scopes: Collection[str]) -> None:
     """End these scopes' own backoffs and pauses. The handler's backoff is theirs too, unless other
     scopes have a part in it. Then a lone scope gets one call past it."""
@@ -80,11 +87,6 @@ def skip_waits(database: Database, queue: str, mode: Mode) -> None:
                 tx.run("make_proven_suspects_due", queue=queue)
 
 
-def is_paused(queue: QueueStatus) -> bool:
-    """Whether the handler waits for `resume`."""
-    return queue.paused
-
-
 def _hurry(tx: Transaction, queue: str, chosen: Callable[[str], bool]) -> None:
     end_waits(tx, queue, list(filter(chosen, healths.of_scopes(tx, queue)())))
     _end_backoffs(tx, queue, chosen)
@@ -93,8 +95,12 @@ def _hurry(tx: Transaction, queue: str, chosen: Callable[[str], bool]) -> None:
 def _end_backoffs(tx: Transaction, queue: str, chosen: Callable[[str], bool]) -> None:
     """And Retry-Afters. A rule's delays stand, and so does a deferral."""
     stored = [b for b in batches.of_queue(tx, queue) if chosen(b.scope) and not b.batch.is_deferred]
-    ids = [one.id for one in stored if not (one.batch.retrying and one.batch.retrying.by_rule)]
+    ids = [one.id for one in stored if not _is_by_rule(one.batch)]
     tx.run("make_batches_due", ids=ids)
+
+
+def _is_by_rule(batch: Batch) -> bool:
+    return bool(batch.retrying and batch.retrying.by_rule)
 
 
 def _due(health: Health) -> Health:

@@ -4,8 +4,8 @@ No index serves these filters, for it would slow every publish. So a search read
 with no lock, and lists only `seq`s. The rows are then read a page at a time, and checked again.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -109,6 +109,15 @@ class Selection(NamedTuple):
     pages: Iterable[tuple[str, list[int]]]  # a queue and some of its `seq`s
 
 
+class Shown(NamedTuple):
+    """The messages that a question is about, all from one reading."""
+
+    groups: list[Group]  # the largest first
+    seqs: set[int]
+    newest: float  # the last `sent_at`. SQLite may give one of the `seqs` to a later message.
+    paused: set[int]  # those that wait for `resume`
+
+
 def count(database: Database, filters: Filters) -> int:
     with database.read() as tx:
         return int(tx.run("count_matching", **parameters(tx, filters))[0][0])
@@ -119,6 +128,24 @@ def groups(database: Database, filters: Filters) -> list[Group]:
     with database.read() as tx:
         found = tx.run("pending_groups", **parameters(tx, filters))
     return [Group._make((*head, int(messages))) for *head, messages in found]
+
+
+def shown(database: Database, filters: Filters, most: int) -> Shown:
+    with database.read() as tx:
+        rows = tx.run("pending_shown", limit=most, **parameters(tx, filters))
+        scopes = defaultdict(set)
+        for _, _, scope, queue, *_ in rows:
+            scopes[queue].add(scope)
+        opens_at = {queue: _opens_at(tx, queue, names) for queue, names in scopes.items()}
+    return Shown(
+        [
+            Group._make((*group, count))
+            for group, count in Counter(row[3:] for row in rows).most_common()
+        ],
+        {row[0] for row in rows},
+        max((row[1] for row in rows), default=0),
+        {seq for seq, _, scope, queue, *_ in rows if opens_at[queue][scope] >= FOREVER},
+    )
 
 
 def find(database: Database, filters: Filters) -> Iterator[Found]:
@@ -138,14 +165,16 @@ def find(database: Database, filters: Filters) -> Iterator[Found]:
         filters, limit = {**filters, "after": _ref(seq, sent_at)}, LONGEST_LISTING
 
 
-def select(database: Database, filters: Filters) -> Selection:
+def select(database: Database, filters: Filters, among: Container[int] | None = None) -> Selection:
     """It leaves out what is published later. Its pages are listed as they are needed."""
     with database.read() as tx:
         filters = {**filters, "through": tx.now}
-    return Selection(filters, _pages(database, filters))
+    return Selection(filters, _pages(database, filters, among))
 
 
-def _pages(database: Database, filters: Filters) -> Iterator[tuple[str, list[int]]]:
+def _pages(
+    database: Database, filters: Filters, among: Container[int] | None
+) -> Iterator[tuple[str, list[int]]]:
     after = -1
     while True:
         with database.read() as tx:
@@ -153,7 +182,8 @@ def _pages(database: Database, filters: Filters) -> Iterator[tuple[str, list[int
             listed = tx.run("pending_page", after=after, limit=LONGEST_LISTING, **given)
         by_queue = defaultdict(list)
         for record in listed:
-            by_queue[record[2]].append(record)
+            if among is None or record[0] in among:
+                by_queue[record[2]].append(record)
         for queue, records in by_queue.items():
             yield from ((queue, [seq for seq, _, _ in page]) for page in bounded(records, PAGE))
         if len(listed) < LONGEST_LISTING:

@@ -74,6 +74,11 @@ SELECT g.queue, g.state, f.error_type, sum(g.messages) FROM (
 ) AS g LEFT JOIN thresher_failures AS f ON f.id = g.failure_id
 GROUP BY 1, 2, 3 ORDER BY 4 DESC, 1, 2, 3
 
+-- name: pending_shown
+SELECT m.seq, m.sent_at, m.scope, m.queue, {pending_state},
+    (SELECT error_type FROM thresher_failures WHERE id = m.failure_id)
+FROM thresher_messages AS m WHERE PENDING_MATCHES ORDER BY m.sent_at, m.seq LIMIT :limit
+
 -- name: oldest_pending
 SELECT m.seq, length(m.body), m.sent_at FROM thresher_messages AS m WHERE PENDING_MATCHES
 ORDER BY m.sent_at, m.seq LIMIT :limit
@@ -94,6 +99,19 @@ SELECT m.seq, m.kind, m.headers, m.body, m.first_failed_at, f.error_type, f.erro
     f.traceback, m.priority, m.version, m.place
 FROM thresher_messages AS m LEFT JOIN thresher_failures AS f ON f.id = m.failure_id
 WHERE m.seq IN INTS(:seqs)
+
+-- name: line_of_key
+FROM thresher_messages AS m
+WHERE m.queue = :queue AND m.scope = :scope AND length(m.key) > 0 AND m.key = :line
+
+-- name: first_of_key
+SELECT m.seq {line_of_key} AND m.state || '' <> 'scheduled' ORDER BY m.place, m.seq LIMIT 1
+
+-- name: count_of_key
+SELECT count(*) {line_of_key} AND PENDING_MATCHES
+
+-- name: lease_began_at
+SELECT began_at FROM thresher_leases WHERE id = :id AND began_at > 0
 
 -- name: is_alive
 -- A lease that has run out is as good as lost, though no worker may be left to say so.

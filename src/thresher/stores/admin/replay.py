@@ -88,6 +88,22 @@ def replay(
         yield replayed
 
 
+def obstacle(
+    database: Database, letter: dead.Stored, handler: AnyHandler | None, draft: Draft
+) -> str | None:
+    """Why a replay of this letter alone would have to be forced."""
+    if letter.obstacle or not (handler and handler.coalesce_by):
+        return letter.obstacle
+    guard = _Guard(handler, {"number": letter.number}, dead.last_number(database))
+    listed = _Listed(letter.number, 0, letter.row.queue, letter.row.scope, letter.row.key)
+    with database.read() as tx:
+        if not guard.whole_keys(tx, [listed]):
+            return "a newer value of its key is a dead letter too"
+        if not guard.without_pending_rivals(tx, {letter.number: draft}):
+            return "another value of its key is pending"
+    return None
+
+
 def _in_queue_order(database: Database, filters: Filters, last: int) -> Iterator[list[_Listed]]:
     """Pages of one scope's letters, in the order that they had in their queue.
 

@@ -26,9 +26,6 @@ SELECT queue,
     count(*), min(CASE WHEN place > NOW() THEN NOW() ELSE place END)
 FROM thresher_messages AS m GROUP BY 1, 2
 UNION ALL
-SELECT queue, 'first_deferred', 0, min(deferred_since) FROM thresher_batches
-WHERE deferred IS NOT NULL AND due_at > NOW() GROUP BY queue
-UNION ALL
 SELECT queue, 'calling', sum(calling), NULL FROM thresher_leases WHERE fate IS NULL GROUP BY queue
 UNION ALL
 SELECT queue, 'in_batches', sum(members), NULL FROM (
@@ -52,6 +49,37 @@ FROM (
     UNION ALL
     SELECT queue, scope, suspects, failing_since, NULL, dead_at FROM thresher_leases WHERE retry = 1
 ) AS failed GROUP BY queue, scope
+
+-- name: deferrals
+SELECT queue, min(deferred_since), min(due_at) FROM thresher_batches
+WHERE deferred IS NOT NULL AND due_at > NOW() GROUP BY queue
+
+-- name: deferred_batches
+SELECT scope, members, deferred_since, due_at FROM thresher_batches
+WHERE queue = :queue AND deferred IS NOT NULL AND due_at > NOW() ORDER BY due_at LIMIT :limit
+
+-- name: running
+SELECT queue, began_at, members, call_count, {is_alive} FROM thresher_leases
+
+-- name: next_retries
+SELECT queue, min(due_at) FROM (
+    SELECT queue, due_at FROM thresher_batches WHERE deferred IS NULL
+    UNION ALL
+    SELECT queue, wake_at FROM thresher_messages WHERE wake_at IS NOT NULL AND state = 'held'
+) AS put_off GROUP BY queue
+
+-- name: behind_keys
+SELECT held.queue, sum((
+    SELECT count(*) FROM thresher_messages AS m
+    WHERE m.queue = held.queue AND m.scope = held.scope AND length(m.key) > 0 AND m.key = held.key
+        AND m.state || '' IN ('ready', 'blocked')
+)) FROM (
+    SELECT DISTINCT queue, scope, key FROM thresher_messages WHERE state = 'held' AND key IS NOT NULL
+) AS held
+WHERE EXISTS (SELECT 1 FROM thresher_batches WHERE queue = held.queue)
+    OR EXISTS (SELECT 1 FROM thresher_messages
+        WHERE queue = held.queue AND wake_at IS NOT NULL AND state = 'held')
+GROUP BY held.queue
 
 -- name: workers
 SELECT id, host, pid, queues, started_at, seen_at, phase FROM thresher_workers

@@ -97,3 +97,6 @@ WHERE usename = current_user AND pid <> pg_backend_pid() AND application_name = 
     UNION
     SELECT 'thresher ' || owner FROM thresher_leases WHERE {is_orphan}
 ))
+
+-- name: dead_if_error_regex
+{own_error_text} ~ :error_regex

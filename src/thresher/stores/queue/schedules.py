@@ -8,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
+from thresher.core.endings import Fate
 from thresher.core.messages import Draft
-from thresher.core.schedules import Timer
+from thresher.core.schedules import SHORT_KEY, Timer
 from thresher.core.times import to_datetime
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue import publish
@@ -20,26 +22,58 @@ FORGET_AFTER = 90 * 86_400
 
 
 @dataclass(frozen=True)
+class Run:
+    """A schedule's last tick, in one queue. With no fate, its message is pending."""
+
+    handler: str
+    published_at: datetime
+    fate: Fate | None = None
+    ended_at: datetime | None = None
+    id: str | None = None
+
+
+@dataclass(frozen=True)
 class ScheduleStatus:
     description: str
-    handlers: tuple[str, ...] | None  # None if a function makes the message
+    handlers: tuple[str, ...]  # for a function, those that it is known to publish to
     next_tick: datetime | None  # None until a worker has run with it, and in the past if it is late
+    runs: tuple[Run, ...] = ()
+    error: str | None = None  # why its function has failed to make the message that is due
 
 
-def read_schedules(database: Database, timers: Sequence[Timer]) -> list[ScheduleStatus]:
-    """The app's schedules, in its order. It writes nothing."""
-    if not timers:
-        return []
-    with database.read() as tx:
-        stored = _read(tx, timers)
-    return [
-        ScheduleStatus(
-            timer.description,
-            None if timer.function else tuple(timer.queues),
-            to_datetime(min(stored[timer])) if stored[timer] else None,
-        )
-        for timer in timers
-    ]
+def read_schedules(
+    tx: Transaction, timers: Sequence[Timer], redacts: bool = False
+) -> list[ScheduleStatus]:
+    """The app's schedules, in its order."""
+    stored = defaultdict(list)
+    found = tx.run("schedules", keys=[t.key for t in timers], short=SHORT_KEY) if timers else []
+    for key, queue, due_at, error, *run in found:
+        shown = error.partition(":")[0] if error and redacts else error
+        stored[key].append([queue, due_at, shown, *run])
+    return [_status(t, [row for row in stored[t.key] if row[0] in t.queues]) for t in timers]
+
+
+def _status(timer: Timer, rows: list[list[Any]]) -> ScheduleStatus:
+    runs = []
+    for queue, _, _, published_at, id, fate, sent_at, ended_at in rows:
+        if published_at is not None:
+            has_ended = fate is not None and sent_at >= published_at
+            ending = (Fate(fate), to_datetime(ended_at), id) if has_ended else ()
+            runs.append(Run(queue, to_datetime(published_at), *ending))
+    is_known = not timer.function or len(timer.queues) == 1
+    return ScheduleStatus(
+        timer.description,
+        tuple(timer.queues if is_known else [run.handler for run in runs]),
+        to_datetime(min(due_at for _, due_at, *_ in rows)) if rows else None,
+        tuple(runs),
+        next((error for _, _, error, *_ in rows if error), None),
+    )
+
+
+def note_failure(database: Database, timer: Timer, tick: float, error: str) -> None:
+    """Unless another worker has published the tick meanwhile."""
+    with database.write(f"schedule\n{timer.key}") as tx:
+        tx.send("note_tick_failure", key=timer.key, tick=tick, error=error)
 
 
 def next_ticks(database: Database, timers: Sequence[Timer]) -> tuple[float, dict[Timer, float]]:
@@ -80,12 +114,14 @@ def publish_tick(database: Database, timer: Timer, tick: float, drafts: Sequence
         queues = {queue for (queue,) in taken}
         if dedupe_keys := [draft.dedupe_key for draft in drafts if draft.dedupe_key]:
             tx.send("forget_handled_ticks", dedupe_keys=dedupe_keys)
-        publish.insert(tx, [draft for draft in drafts if draft.queue in queues])
+        stored = publish.begin_insert(tx, [draft for draft in drafts if draft.queue in queues])()
+        tx.send("note_published", key=timer.key, queues=[draft.queue for draft in stored])
 
 
 def forget_removed(database: Database, kept: Sequence[Timer]) -> None:
     with database.write() as tx:
         tx.run("forget_schedules", before=tx.now - FORGET_AFTER, keys=[t.key for t in kept])
+        tx.run("forget_ticks", short=SHORT_KEY)
 
 
 def _read(tx: Transaction, timers: Sequence[Timer]) -> dict[Timer, list[float]]:

@@ -68,7 +68,7 @@ def note_call(tx: Transaction, seqs: list[int], call_id: str) -> None:
 
 
 def requeue(tx: Transaction, seqs: list[int]) -> None:
-    """Put rows back in line. They keep their place."""
+    """Put rows back in line. They keep their place, but not the error of the batch they left."""
     if seqs:
         tx.send("requeue", seqs=seqs)
 

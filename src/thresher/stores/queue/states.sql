@@ -13,7 +13,7 @@ FROM RECORDS(seq bigint, wake_at double precision, now double precision) AS r WH
 UPDATE thresher_messages SET last_call = :last_call WHERE seq IN INTS(:seqs)
 
 -- name: requeue
-UPDATE thresher_messages SET state = 'ready', wake_at = NULL
+UPDATE thresher_messages SET state = 'ready', wake_at = NULL, failure_id = NULL, first_failed_at = NULL
 WHERE seq IN INTS(:seqs) AND state <> 'ready'
 
 -- name: wake

@@ -65,3 +65,6 @@ SELECT 1 WHERE false
 
 -- name: wait_again
 {stop_waiting}
+
+-- name: dead_if_error_glob
+{own_error_text} GLOB :error_glob

@@ -52,7 +52,8 @@ BEGIN
     FOR given IN SELECT (aclexplode(coalesce(relacl, acldefault('r', relowner)))).* FROM pg_class
         WHERE oid = CAST('thresher_batches' AS regclass)
     LOOP
-        EXECUTE format('GRANT %s ON thresher_endings, thresher_bundles, thresher_thens TO %s',
+        EXECUTE format('GRANT %s ON thresher_endings, thresher_bundles, thresher_thens, '
+            'thresher_ticks, thresher_timings TO %s',
             given.privilege_type,
             coalesce(CAST(CAST(nullif(given.grantee, 0) AS regrole) AS text), 'PUBLIC'));
     END LOOP;

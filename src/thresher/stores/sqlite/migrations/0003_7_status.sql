@@ -1,0 +1,29 @@
+-- The last tick that was published to this queue, and why a later one could not be made, if so.
+ALTER TABLE thresher_schedules ADD published_at REAL;
+ALTER TABLE thresher_schedules ADD error TEXT;
+
+-- How the message of each schedule's last tick ended. It is apart from the schedule's own row, so
+-- that a settlement and a tick never wait for each other.
+CREATE TABLE thresher_ticks (
+    key TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    id TEXT NOT NULL,
+    fate TEXT NOT NULL,
+    sent_at REAL NOT NULL,
+    ended_at REAL NOT NULL,
+    PRIMARY KEY (key, queue)
+) WITHOUT ROWID;
+
+-- For each minute, how many calls took about so long, and how many messages waited about so long.
+CREATE TABLE thresher_timings (
+    queue TEXT NOT NULL,
+    minute INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    bucket INTEGER NOT NULL,
+    count INTEGER NOT NULL,
+    PRIMARY KEY (minute, queue, kind, bucket)
+) WITHOUT ROWID;
+
+-- A message that went back in line behind a bad one kept that one's error.
+UPDATE thresher_messages SET failure_id = NULL, first_failed_at = NULL
+WHERE failure_id IS NOT NULL AND state = 'blocked';

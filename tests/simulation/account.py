@@ -1,0 +1,40 @@
+"""Holds what status says of a queue against what the world knows to be so."""
+
+from thresher.core.policy.state import Role
+
+# These are true of a queue whose messages all move, too, so they excuse no wait.
+ASIDES = {"delay", "schedule", "priority"}
+
+
+def check_account(world):
+    """For when a worker has looked and found nothing to take."""
+    status, now = world.app.status()["work"], world.clock.monotonic()
+    causes = {finding.cause for finding in status.account}
+    if (status.oldest_age or 0) > 60 and status.waiting + status.retrying:
+        assert causes - ASIDES, f"messages are not moving, and nothing says why: {status}"
+    live = {worker.id for worker in status.workers}
+    held = [call for worker in world.workers for call in worker.dispatcher.calls()]
+    kinds = {w.context.mode.role for w in world.workers if w.context.id in live}
+    [(has_leases,)] = world.connection.execute("SELECT count(*) FROM thresher_leases")
+    facts = {
+        "no_worker": kinds <= {Role.APART},
+        "lost_worker": has_leases,
+        "busy": has_leases,
+        "long_call": has_leases,
+        "key": world.keying,
+        "deferred": world.put_off & world.pending,
+        "delay": world.delayed & world.pending,
+        "paused": world.has_had_detours or getattr(world, "paused", None),
+        "down": world.called,
+        "degraded": world.called,
+        "retry": status.retrying,
+        "stranded": False,
+        "late_schedule": False,
+    }
+    for finding in status.account:
+        assert facts.get(finding.cause, True), f"it is not so: {finding}"
+    if status.state == "ok" and status.waiting and not world.jumps:
+        # A call that status does not mention cannot be all that a minute's wait is down to.
+        ages = [now - world.leased_at[call] for call in held if call in world.leased_at]
+        is_held_up = ages and min(ages) > 61 and status.running
+        assert not is_held_up or causes & {"long_call", "lost_worker", "busy"}
