@@ -112,6 +112,7 @@ def read_status(database: Database, setup: Setup, most_scopes: int | None) -> St
         deferred = {queue: (since, due) for queue, since, due in tx.run("deferrals")}
         sources, timed = read_sources(tx, setup.feeds), timings.recent(tx)
         schedules = read_schedules(tx, setup.timers, setup.redacts)
+    with database.read_indexed() as tx:  # it uses the workers' statements, which need their indexes
         waits = read_waits(tx, handlers, schedules)
     phases = {queue: [worker.phase for worker in workers[queue]] for queue in counts}
     has_workers = any(Phase.WORKING in phases[queue] for queue in handlers)
