@@ -2,7 +2,7 @@
 
 from tests.support.orders import Desk, Order
 from tests.support.stepper import Stepper
-from thresher.stores.queue.leases import Phase, renew
+from thresher.stores.queue.leases import Phase, renew, retire
 
 
 def told(app, clock):
@@ -42,6 +42,11 @@ def test_messages_with_no_worker_stall_unless_one_is_being_replaced(make_app, cl
     assert "no worker that takes new messages" in told(app, clock)[1]
     renew(app.runtime.database, "w", ["ship"], 30, Phase.REPLACED)
     assert not app.status()["ship"].unattended
+
+    retire(app.runtime.database, "w")
+    assert (app.status()["ship"].unattended, app.status()["ship"].workers) == (False, ())
+    clock.advance(31)  # and the next one has not started
+    assert app.status()["ship"].unattended
 
 
 def test_a_pause_is_not_counted_as_time_in_which_calls_failed(make_app, clock):

@@ -23,7 +23,7 @@ STALLED_AFTER = 60  # seconds in which due messages have not moved
 # A call is unusually long at this many times the 95th percentile.
 UNUSUAL = 3
 # A worker that is being replaced stands for the one that is starting.
-ATTENDING = frozenset([Phase.WORKING, Phase.REPLACED])
+ATTENDING = frozenset([Phase.WORKING, Phase.REPLACED, Phase.GONE])
 
 
 class Running(NamedTuple):

@@ -136,7 +136,7 @@ def read_status(database: Database, setup: Setup, most_scopes: int | None) -> St
             reason=_reason(state, findings),
             next_try=scopes[0].next_try if handler and scopes else None,
             scopes=tuple(scopes[:most_scopes]),
-            workers=tuple(workers[queue]),
+            workers=tuple(one for one in workers[queue] if one.phase is not Phase.GONE),
             sources=tuple(sources[name] for name, fed in setup.feeds.items() if queue in fed),
             since=trouble[0].since if trouble else None,
             dead_at=min((scope.dead_at for scope in scopes if scope.dead_at), default=None),

@@ -37,6 +37,7 @@ class Phase(StrEnum):
     APART = "apart"  # it runs only batches that have been under crashes
     REPLACED = "replaced"  # it finishes its calls, in its own time
     STOPPING = "stopping"  # it finishes its calls, unless whoever told it to stop loses patience
+    GONE = "gone"  # it was replaced and has ended. Its row stands for the one that is starting.
 
 
 class Stored(NamedTuple):
@@ -233,6 +234,7 @@ def retire(
 ) -> int:
     """Forget a worker, and count the leases that it left. Those in `hung` timed out."""
     with database.write() as tx:
+        tx.send("mark_worker_gone", id=worker)
         tx.send("drop_worker", id=worker)
         left = owned(tx, worker)
         _lose(tx, list(set(hung).intersection(left)), Loss.HUNG)

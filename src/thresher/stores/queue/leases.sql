@@ -65,8 +65,11 @@ SELECT w.id, q.value FROM thresher_workers AS w, EACH(w.queues) AS q WHERE w.see
 UNION ALL
 SELECT id, queue FROM thresher_leases WHERE began_at > NOW() + :margin
 
+-- name: mark_worker_gone
+UPDATE thresher_workers SET phase = 'gone' WHERE id = :id AND phase = 'replaced'
+
 -- name: drop_worker
-DELETE FROM thresher_workers WHERE id = :id
+DELETE FROM thresher_workers WHERE id = :id AND phase <> 'gone'
 
 -- name: drop_expired_workers
 -- A heartbeat from the future was written before the clock went back.
