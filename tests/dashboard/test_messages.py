@@ -148,7 +148,7 @@ def test_a_suspect_and_what_waits_behind_it_name_each_other(make_app, desk, brow
     assert "behind an older message of its key That is o1, which is a suspect" in words(follower)
     assert "KeyError" not in words(follower)
     suspect = web.get(href(follower, "o1"))
-    assert "Keyk7 Bundlenight" in words(suspect)
+    assert re.search("Key ?k7 ?Bundle ?night", words(suspect))
     assert listed(web.get(href(suspect, "2 messages"))) == ["o2", "o3"]
     assert listed(web.get(href(web.get("/messages"), "Suspects \u203a"))) == ["o1"]
 

@@ -1,6 +1,7 @@
 """Dead letters: the list, one letter, and replaying and discarding them."""
 
 import hashlib
+import json
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -10,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from thresher.core.codec import decode_headers
 from thresher.core.display import MAX_SHOWN
-from thresher.core.errors import ConfigError, MessageError
+from thresher.core.errors import ConfigError, MessageError, printable
 from thresher.core.intake import read_body
 from thresher.core.keys import show_key
 from thresher.core.messages import Draft
@@ -148,7 +149,7 @@ def _letter_page(
     with suppress(ConfigError):  # it has no handler, or is of none of that one's classes
         body = editable_body(letter, handler_of(views.app.runtime, row))
         if not row.hidden and len(body) <= MAX_SHOWN:
-            editable = body.decode(errors="replace")
+            editable = _escaped(body.decode(errors="replace"))
     draft = views.app.runtime.redraft(row)
     return views.page(
         "letter",
@@ -165,6 +166,11 @@ def _letter_page(
         editable=typed if refusal else editable,
         refusal=refusal,
     )
+
+
+def _escaped(body: str) -> str:
+    """What would hide or reorder the text is written as JSON's escapes, which mean the same."""
+    return "".join(c if c in "\n\t" or printable(c) == c else json.dumps(c)[1:-1] for c in body)
 
 
 def _origin(query: QueryParams, given: dict[str, Any]) -> str:
