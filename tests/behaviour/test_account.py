@@ -1,5 +1,6 @@
 """The one account of a queue: its state, and why its messages are not moving."""
 
+import thresher
 from tests.support.orders import Desk, Order
 from tests.support.stepper import Stepper
 from thresher.stores.queue.leases import Phase, renew, retire
@@ -59,3 +60,63 @@ def test_a_pause_is_not_counted_as_time_in_which_calls_failed(make_app, clock):
     text = told(app, clock)[1]
     assert "and the latest 12" in text  # minutes ago
     assert "Next try" not in text
+
+
+def hold_a_call(app):
+    worker = Stepper(app)
+    assert worker.claim()
+    renew(app.runtime.database, worker.context.id, ["ship"], 3_600)
+    return worker
+
+
+def test_a_hung_call_stalls_the_messages_of_its_key_while_others_move(make_app, clock):
+    app = make_app(Desk().handler(size=1, concurrency=10, order_by=lambda order: order.key))
+    app.publish_many(Order(number, "hung") for number in range(31))
+    worker = hold_a_call(app)
+    clock.advance(360)
+    app.publish(Order(0, "other"))
+    assert worker.claim()
+
+    state, text = told(app, clock)
+    assert (state, "Meanwhile 30 messages must wait" in text) == ("stalled", True)
+    assert "room for no more" not in text
+
+
+def test_a_long_call_that_nothing_waits_for_is_no_trouble(make_app, clock):
+    app = make_app(Desk().handler(size=5, max_wait=600, concurrency=4))
+    app.publish_many(map(Order, range(6)))
+    hold_a_call(app)
+    clock.advance(100)
+
+    status = app.status()["ship"]
+    assert (status.state, {finding.level for finding in status.account}) == ("ok", {"note"})
+    assert "must wait" not in told(app, clock)[1]
+
+
+def test_a_schedule_that_has_never_made_a_message_is_told_of(make_app, clock):
+    schedules = [thresher.Every(60, lambda tick: 1 / 0)]
+    app = make_app(Desk().handler(), Desk().handler("bill"), schedules=schedules)
+    for _ in range(2):
+        app.drain()
+        clock.advance(60)
+
+    assert "is failing" in told(app, clock)[1]
+
+
+def test_a_tick_has_ended_once_all_its_messages_have_and_its_worst_fate_stands(make_app, clock):
+    desk = Desk()
+    app = make_app(desk.handler(), schedules=[thresher.Every(3_600, Order(n)) for n in range(3)])
+    desk.bad = {1: KeyError(), 2: KeyError()}
+    app.drain()
+    clock.advance(3_600)
+
+    def fate():
+        app.drain()
+        [[run]] = [schedule.runs for schedule in app.runtime.status().schedules]
+        return run.fate
+
+    assert (fate(), desk.handled) == (None, [0])
+    app.messages.dead_letter(ids=[next(m.id for m in app.messages.find() if m.message.number == 1)])
+    desk.bad = {}
+    app.messages.retry(handler="ship")
+    assert (fate(), desk.handled) == ("dead", [0, 2])

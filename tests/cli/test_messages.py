@@ -91,7 +91,7 @@ def test_status_hides_an_error_text_that_is_older_than_the_hook(shop, cli):
 def test_status_names_the_way_to_decide_and_retry_says_what_it_does_not_end(shop, cli):
     stock(shop)
     assert "`thresher messages dead-letter`" in " ".join(cli("status shop:app").output.split())
-    assert "debounce and limits still apply" in cli("messages retry shop:app o3").output
+    assert "limits and each key's order still apply" in cli("messages retry shop:app o3").output
 
 
 def test_users_text_cannot_reach_the_terminal(shop, cli):

@@ -380,6 +380,6 @@ def test_on_a_bad_day_trouble_comes_first_and_nothing_is_cut_off(crowded, visit)
         "dead/discard",
     ):
         assert page.goto(root + path).ok
-        for width in (1280, 961, 768, 360):  # 961 is the narrowest with columns
+        for width in (1280, 1061, 768, 360):  # 1061 is the narrowest with columns
             page.set_viewport_size({"width": width, "height": 640})
             assert (path, width, page.evaluate(CUT_OFF)) == (path, width, [])

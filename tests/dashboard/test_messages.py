@@ -152,6 +152,9 @@ def test_a_suspect_and_what_waits_behind_it_name_each_other(make_app, desk, brow
     assert listed(web.get(href(suspect, "2 messages"))) == ["o2", "o3"]
     assert listed(web.get(href(web.get("/messages"), "Suspects \u203a"))) == ["o1"]
 
+    page = web.post(href(web.get("/messages/retry?state=waiting"), "Retry 2 messages"))
+    assert "Nothing was brought forward 2 messages had no delay to end" in words(page)
+
     web.post(href(web.get("/messages/discard?error_type=KeyError"), "Discard 1 message"))
     assert [message.id for message in app.messages.find()] == ["o2", "o3"]
     app.drain()

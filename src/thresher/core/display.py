@@ -14,7 +14,7 @@ TO_DECIDE_AT_ONCE = (
     "pass, raise Poison or give it an .isolate() rule."
 )
 # What to tell whoever has made a message due.
-STILL_HOLDS = "A pause by hand, max_wait, debounce and limits still apply."
+STILL_HOLDS = "A pause by hand, max_wait, debounce, limits and each key's order still apply."
 # A body is cut at this many bytes. `thresher dead show --json` gives all of it.
 MAX_SHOWN = 64 * 2**10
 

@@ -13,7 +13,7 @@ from thresher.core.times import to_datetime
 
 # What came of an action. It is in the address, because the next request may reach another process.
 NEWS = (
-    "action", "total", "done", "paused",
+    "action", "total", "done", "paused", "due",
     "tried", "tried_scope", "tried_at", "was", "failures", "passes", "held_by",
 )  # fmt: skip
 

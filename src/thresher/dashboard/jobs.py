@@ -27,6 +27,7 @@ class Job:
     total: int
     done: int = 0
     paused: int = 0  # of `total`, those that it leaves because they wait for `resume`
+    due: int = 0  # and those that a retry found to be due already
     error: str | None = None
     is_long: bool = False
     ended_at: float | None = 0  # None while it runs

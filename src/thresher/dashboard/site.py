@@ -217,9 +217,9 @@ def _templates() -> jinja2.Environment:
 
 
 def _with_code(sentence: str) -> Markup:
-    """What a sentence has between backticks is shown as code."""
+    """Shows our commands as code. Other backticks may be part of a tenant's name."""
     escaped = str(escape(display.lines(sentence)))
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escaped))
+    return Markup(re.sub(r"`(thresher [^`]+|Outcome\.retry)`", r"<code>\1</code>", escaped))
 
 
 def _differences(texts: list[str], most: int) -> list[str]:

@@ -24,6 +24,7 @@ from thresher.stores.queue.schedules import ScheduleStatus
 PAGE = 50
 # However many pages are open, the store spends at most a tenth of its time on their counts.
 REST = 10
+_COUNTS = ("total", "done", "paused", "due")  # of a job
 
 
 class Page(NamedTuple):
@@ -76,8 +77,8 @@ class Views:
     def page(self, template: str, query: QueryParams, /, **context: Any) -> Page:
         jobs = self._jobs.long()
         if "action" in query:
-            total, done, paused = (number(query, n) or 0 for n in ("total", "done", "paused"))
-            jobs.append(Job(query["action"], total, done, paused))
+            total, done, paused, due = (number(query, n) or 0 for n in _COUNTS)
+            jobs.append(Job(query["action"], total, done, paused, due))
         shared = {"store": self.database.name, "now": self.now(), "redacts": self.redacts}
         return Page(template, {**shared, "jobs": jobs, **context})
 
@@ -93,7 +94,7 @@ class Views:
             return self.changed(back)
         if job.error:
             raise StoreError(f"It stopped after {job.done:,} of {job.total:,}. {job.error}")
-        news = {"total": job.total, "done": job.done, "paused": job.paused or None}
+        news = {name: getattr(job, name) or None for name in _COUNTS}
         return self.changed(back, action=job.action, **news)
 
     def changed(self, back: str, /, **news: Any) -> Redirect:

@@ -63,13 +63,13 @@ def correct(views: Views, query: QueryParams) -> Page | Redirect:
         codec = codec_of(letter, handler_of(runtime, letter.row))
         draft = corrected(runtime, letter.row, read_body(typed.encode(), codec))
         if "force" not in query and (why := _obstacle(views, letter, draft)):
-            raise MessageError(f"only a forced replay takes it, because {why}.")
+            raise _NeedsForce(f"only a forced replay takes it, because {why}.")
         return _replay(views, query, {"number": letter.number}, lambda row: draft, 1)
 
     try:
         return views.run("correct", query, plan, back(query, "/dead"))
     except MessageError as error:
-        return _letter_page(views, query, _letter(views, query), typed, str(error))
+        return _letter_page(views, query, _letter(views, query), typed, error)
 
 
 def confirm(action: str, views: Views, query: QueryParams) -> Page:
@@ -115,6 +115,10 @@ def act(action: str, views: Views, query: QueryParams) -> Redirect:
         return Redirect(address(f"/dead/{action}", **given, back=origin, changed=1))
 
 
+class _NeedsForce(MessageError):
+    """A corrected body is sound, but a replay would skip its letter."""
+
+
 class _Changed(Exception):
     """The letters that match are not those that were shown."""
 
@@ -143,7 +147,11 @@ def _obstacle(views: Views, letter: dead.Stored, draft: Draft) -> str | None:
 
 
 def _letter_page(
-    views: Views, query: QueryParams, letter: dead.Stored, typed: str = "", refusal: str = ""
+    views: Views,
+    query: QueryParams,
+    letter: dead.Stored,
+    typed: str = "",
+    refusal: MessageError | None = None,
 ) -> Page:
     row, editable = letter.row, None
     with suppress(ConfigError):  # it has no handler, or is of none of that one's classes
@@ -164,7 +172,8 @@ def _letter_page(
         obstacle=_obstacle(views, letter, draft) if draft else letter.obstacle,
         headers=decode_headers(row.headers),
         editable=typed if refusal else editable,
-        refusal=refusal,
+        refusal=str(refusal or ""),
+        needs_force=isinstance(refusal, _NeedsForce),
     )
 
 

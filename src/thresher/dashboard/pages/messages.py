@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,7 +14,7 @@ from thresher.dashboard.jobs import Job, Work
 from thresher.dashboard.pages import search
 from thresher.dashboard.shown import MOST_SHOWN, pack, unpack
 from thresher.dashboard.views import PAGE, Page, Redirect, Views
-from thresher.filters import total
+from thresher.filters import OnStep, total
 from thresher.messages import checked, dead_letter_steps, discard_steps
 from thresher.runtime import Runtime
 from thresher.stores.admin import pending, steering, surroundings
@@ -97,11 +96,24 @@ def act(action: str, views: Views, query: QueryParams) -> Redirect:
         among = unpack(query.get("shown", "") if "until" in query else "")
 
     def plan() -> tuple[Job, Work]:
-        paused = set[int]()
+        job, counted, due = Job(action, len(among)), among, set[int]()
         if action == "retry":
-            paused = among & pending.shown(views.database, filters, MOST_SHOWN).paused
-        steps = ACTIONS[action](runtime, pending.select(views.database, filters, among - paused))
-        return Job(action, len(among), paused=len(paused)), partial(total, steps)
+            now = pending.shown(views.database, filters, MOST_SHOWN)
+            due = (among & now.waiting) - now.paused
+            job.paused, job.due, counted = (
+                len(among & now.paused),
+                len(due),
+                among - now.paused - due,
+            )
+
+        def work(progress: OnStep) -> None:
+            # Those that were due are not brought forward, but their scopes do stop backing off.
+            for seqs, told in ((due, None), (counted, progress)):
+                if seqs:
+                    chosen = pending.select(views.database, filters, seqs)
+                    total(ACTIONS[action](runtime, chosen), told)
+
+        return job, work
 
     return views.run(action, query, plan, _origin(query, given))
 

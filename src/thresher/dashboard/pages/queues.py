@@ -12,6 +12,7 @@ from thresher.dashboard.addresses import back, number, scope_in, texts
 from thresher.dashboard.charts import Chart, charts, timing_charts
 from thresher.dashboard.views import Page, Redirect, Snapshot, Views
 from thresher.stores.admin import timings
+from thresher.stores.admin.account import late
 from thresher.stores.admin.status import QueueStatus, deferred_batches
 
 MINUTES = (15, 60)
@@ -38,6 +39,10 @@ def overview(views: Views, query: QueryParams) -> Page:
         queues=queues,
         by_label=Counter(label for queue in queues for label in queue.labels),
         charted=served[:CHARTED],
+        # Of the schedules that have yet to show which queues they publish to.
+        unplaced=[
+            f for s in look.schedules if not s.handlers and (f := late(s, look.at.timestamp()))
+        ],
         **_shared(views, query, look, [queue.name for queue in queues]),
     )
 

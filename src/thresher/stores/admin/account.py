@@ -46,12 +46,19 @@ class Facts(NamedTuple):
     phases: Sequence[Phase]  # of its live workers
     others_have_workers: bool
     running: Sequence[Running]
+    behind_calls: int  # waiting messages whose key is in a call that has run for a minute
     behind_keys: int  # waiting messages whose key is in a retry, a suspect or a deferred batch
     next_retry: float | None
     deferred: tuple[float, float] | None  # since when the first is, and when the next comes back
     call_time: Timing | None
-    schedules: Sequence[ScheduleStatus]
+    schedules: Sequence[ScheduleStatus]  # its own, and those whose queues are not known yet
     waits: Sequence[Finding]
+
+    @property
+    def slots(self) -> int:
+        """How many calls its workers can run at once."""
+        each = self.handler.concurrency if self.handler else 0
+        return each * max(1, self.phases.count(Phase.WORKING))
 
     def ago(self, moment: datetime | None) -> str:
         return f"{span(self.now - moment.timestamp())} ago" if moment else "some time ago"
@@ -208,31 +215,34 @@ def _long_calls(facts: Facts, handler: AnyHandler) -> Iterator[tuple[Finding, bo
             f"A worker that had {counted(lost, 'message')} is gone. The next one takes them over."
         )
         yield Finding("lost_worker", detail), False
-    ages = [facts.now - one.since for one in facts.running if one.is_alive]
-    if (longest := max(ages, default=0)) < STALLED_AFTER:
+    long = [one for one in facts.running if one.is_alive and facts.now - one.since >= STALLED_AFTER]
+    if not long:
         return
-    usual, waiting = facts.call_time, facts.counts["waiting"]
-    is_overdue, is_unusual = longest > handler.timeout, not usual or longest > UNUSUAL * usual.p95
+    longest, usual = facts.now - min(one.since for one in long), facts.call_time
+    fill_slots = sum(one.calls for one in long) >= facts.slots
+    held_up = facts.counts["waiting"] if fill_slots else facts.behind_calls
+    is_overdue = longest > handler.timeout
+    # With no other call to go by, it is only worth a warning if something waits for it.
+    is_unusual = longest > UNUSUAL * usual.p95 if usual else held_up > 0
     sentences = [f"Its timeout is {span(handler.timeout)}."]
     sentences += [f"Most calls take under {brief(usual.p95)}."] if usual else []
-    sentences += (
-        [f"Meanwhile {counted(waiting, 'message')} must wait."]
-        if waiting and min(ages) >= STALLED_AFTER
-        else []
+    sentences += [f"Meanwhile {counted(held_up, 'message')} must wait."] if held_up else []
+    title, detail = (
+        f"A call of {facts.name} has been running for {span(longest)}",
+        " ".join(sentences),
     )
-    title = f"A call of {facts.name} has been running for {span(longest)}"
     if is_overdue or is_unusual:
         level: Level = "fault" if is_overdue else "warning"
-        finding = Finding(
-            "long_call", " ".join(sentences), None, level, title, None, {"state": "running"}
-        )
-        yield finding, is_overdue or bool(waiting and min(ages) >= STALLED_AFTER)
+        finding = Finding("long_call", detail, None, level, title, None, {"state": "running"})
+        yield finding, is_overdue or held_up > 0
     else:
-        yield Finding("long_call", " ".join([f"{title}.", *sentences])), False
+        yield Finding("long_call", f"{title}. {detail}"), False
 
 
 def _late_schedules(facts: Facts) -> Iterator[tuple[Finding, bool]]:
-    return ((finding, True) for one in facts.schedules if (finding := late(one, facts.now)))
+    for one in facts.schedules:
+        if finding := late(one, facts.now):
+            yield finding, bool(one.handlers)
 
 
 def _notes(facts: Facts, handler: AnyHandler) -> Iterator[Finding]:
@@ -265,8 +275,12 @@ def _notes(facts: Facts, handler: AnyHandler) -> Iterator[Finding]:
             "max_wait", f"A batch that is not full waits up to {span(handler.max_wait)} for more."
         )
     calls = sum(one.calls for one in facts.running if one.is_alive)
-    if calls and waiting + retrying > behind and (facts.oldest_age or 0) > STALLED_AFTER:
-        yield Finding(
-            "busy",
-            f"The workers have {counted(calls, 'call')} in hand, and the rest wait their turn.",
-        )
+    rest = waiting + retrying - behind - facts.behind_calls
+    if calls and rest > 0 and (facts.oldest_age or 0) > STALLED_AFTER:
+        in_hand = f"The workers have {counted(calls, 'call')} in hand"
+        if calls >= facts.slots:
+            yield Finding("busy", f"{in_hand}, and room for no more.")
+        elif handler.order_by or handler.coalesce_by:
+            yield Finding("key", f"{in_hand}. Each key is in one call at a time.")
+        else:
+            yield Finding("busy", f"{in_hand}, of up to {facts.slots:,}.")

@@ -116,6 +116,7 @@ class Shown(NamedTuple):
     seqs: set[int]
     newest: float  # the last `sent_at`. SQLite may give one of the `seqs` to a later message.
     paused: set[int]  # those that wait for `resume`
+    waiting: set[int]
 
 
 def count(database: Database, filters: Filters) -> int:
@@ -136,7 +137,7 @@ def shown(database: Database, filters: Filters, most: int) -> Shown:
         scopes = defaultdict(set)
         for _, _, scope, queue, *_ in rows:
             scopes[queue].add(scope)
-        opens_at = {queue: _opens_at(tx, queue, names) for queue, names in scopes.items()}
+        opens = {queue: opens_at(tx, queue, names) for queue, names in scopes.items()}
     return Shown(
         [
             Group._make((*group, count))
@@ -144,7 +145,8 @@ def shown(database: Database, filters: Filters, most: int) -> Shown:
         ],
         {row[0] for row in rows},
         max((row[1] for row in rows), default=0),
-        {seq for seq, _, scope, queue, *_ in rows if opens_at[queue][scope] >= FOREVER},
+        {seq for seq, _, scope, queue, *_ in rows if opens[queue][scope] >= FOREVER},
+        {seq for seq, _, _, _, state, _ in rows if state == "waiting"},
     )
 
 
@@ -276,13 +278,13 @@ def _with_contents(tx: Transaction, rows: list[Pending]) -> Iterator[Found]:
     found, scopes = contents(tx, rows), defaultdict(set)
     for row in rows:
         scopes[row.queue].add(row.scope)
-    opens_at = {queue: _opens_at(tx, queue, names) for queue, names in scopes.items()}
+    opens = {queue: opens_at(tx, queue, names) for queue, names in scopes.items()}
     for row in rows:
         if row.seq in found:  # or else it was settled a moment ago
-            yield Found(row, found[row.seq], _next_try(row, opens_at[row.queue][row.scope], tx.now))
+            yield Found(row, found[row.seq], _next_try(row, opens[row.queue][row.scope], tx.now))
 
 
-def _opens_at(tx: Transaction, queue: str, scopes: set[str]) -> dict[str, float]:
+def opens_at(tx: Transaction, queue: str, scopes: set[str]) -> dict[str, float]:
     """Until when pauses and failures hold back each scope."""
     whole, own = healths.of_queue(tx, queue), healths.of_scopes(tx, queue, scopes)()
     return {
@@ -293,7 +295,7 @@ def _opens_at(tx: Transaction, queue: str, scopes: set[str]) -> dict[str, float]
     }
 
 
-def _next_try(row: Pending, opens_at: float, now: float) -> float | None:
-    if row.state in ("waiting", "running") or opens_at >= FOREVER:
+def _next_try(row: Pending, opens: float, now: float) -> float | None:
+    if row.state in ("waiting", "running") or opens >= FOREVER:
         return None
-    return max(now, opens_at, row.wake_at or 0, row.stored.batch.due_at if row.stored else 0)
+    return max(now, opens, row.wake_at or 0, row.stored.batch.due_at if row.stored else 0)

@@ -14,13 +14,13 @@ from thresher.core.policy.state import FOREVER, WELL
 from thresher.core.schedules import Timer
 from thresher.core.times import to_datetime
 from thresher.stores.admin import timings
-from thresher.stores.admin.account import Facts, Running, account
+from thresher.stores.admin.account import STALLED_AFTER, Facts, Running, account
 from thresher.stores.admin.findings import Finding, State
 from thresher.stores.admin.scopes import ScopeStatus, read_trouble, troubled
 from thresher.stores.admin.timings import Timing
 from thresher.stores.admin.waits import read_waits
 from thresher.stores.protocol import Database, Transaction
-from thresher.stores.queue.leases import Phase
+from thresher.stores.queue.leases import Phase, decode_calls
 from thresher.stores.queue.schedules import ScheduleStatus, read_schedules
 from thresher.stores.sources.intake import SourceStatus, read_sources
 
@@ -106,7 +106,7 @@ def read_status(database: Database, setup: Setup, most_scopes: int | None) -> St
     with database.read() as tx:
         now, (counts, oldest) = tx.now, _counts(tx, handlers)
         healths, failed = read_trouble(tx, setup.redacts)
-        workers, running = _workers(tx), _running(tx)
+        workers, running, behind_calls = _workers(tx), _running(tx), _behind_long_calls(tx)
         behind_keys = dict[str, int](tx.run("behind_keys"))
         next_retry = dict[str, float](tx.run("next_retries"))
         deferred = {queue: (since, due) for queue, since, due in tx.run("deferrals")}
@@ -122,9 +122,9 @@ def read_status(database: Database, setup: Setup, most_scopes: int | None) -> St
         age = now - oldest[queue] if queue in oldest else None
         state, findings = account(Facts(
             queue, handler, now, count, age, whole, scopes, phases[queue], has_workers,
-            running[queue], int(behind_keys.get(queue, 0)), next_retry.get(queue),
-            deferred.get(queue), timed.get((queue, "call")),
-            [one for one in schedules if queue in one.handlers], waits[queue],
+            running[queue], behind_calls.get(queue, 0), int(behind_keys.get(queue, 0)),
+            next_retry.get(queue), deferred.get(queue), timed.get((queue, "call")),
+            [one for one in schedules if queue in one.handlers or not one.handlers], waits[queue],
         ))  # fmt: skip
         trouble = [scope for scope in scopes if handler and not scope.is_pause_by_hand]
         queues[queue] = QueueStatus(
@@ -210,3 +210,10 @@ def _running(tx: Transaction) -> dict[str, list[Running]]:
     for queue, since, members, calls, is_alive in tx.run("running"):
         running[queue].append(Running(since or tx.now, members, calls, bool(is_alive)))
     return running
+
+
+def _behind_long_calls(tx: Transaction) -> dict[str, int]:
+    seqs: dict[str, list[int]] = defaultdict(list)
+    for queue, calls in tx.run("old_leases", age=STALLED_AFTER):
+        seqs[queue] += [seq for batch in decode_calls(calls) for seq in batch.members]
+    return {queue: int(tx.run("behind_rows", seqs=held)[0][0]) for queue, held in seqs.items()}

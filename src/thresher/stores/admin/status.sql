@@ -61,6 +61,21 @@ WHERE queue = :queue AND deferred IS NOT NULL AND due_at > NOW() ORDER BY due_at
 -- name: running
 SELECT queue, began_at, members, call_count, {is_alive} FROM thresher_leases
 
+-- name: old_leases
+SELECT queue, calls FROM thresher_leases WHERE began_at <= NOW() - :age AND {is_alive}
+
+-- name: behind_rows
+SELECT coalesce(sum((
+    SELECT count(*) FROM thresher_messages AS m
+    WHERE m.queue = held.queue AND m.scope = held.scope AND length(m.key) > 0 AND m.key = held.key
+        AND m.state || '' IN ('ready', 'blocked') AND m.seq NOT IN SET_OF(
+            SELECT CAST(value AS bigint) FROM EACH(:seqs)
+)
+)), 0) FROM (
+    SELECT DISTINCT queue, scope, key FROM thresher_messages
+    WHERE seq IN INTS(:seqs) AND key IS NOT NULL
+) AS held
+
 -- name: next_retries
 SELECT queue, min(due_at) FROM (
     SELECT queue, due_at FROM thresher_batches WHERE deferred IS NULL

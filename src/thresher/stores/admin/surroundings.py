@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from thresher.core.policy.state import FOREVER
 from thresher.core.times import to_datetime
 from thresher.stores.admin import pending
 from thresher.stores.admin.pending import Pending
@@ -15,13 +16,15 @@ class Surroundings(NamedTuple):
     running_since: datetime | None
     behind: Pending | None  # the older message of its key that it must follow
     holds_up: int  # how many waiting messages must follow it
+    is_paused: bool  # by hand
 
 
 def of(database: Database, ref: str) -> Surroundings:
-    since, behind, holds_up = None, None, 0
+    since, behind, holds_up, is_paused = None, None, 0, False
     with database.read() as tx:
         found = pending.read(tx, [pending.parse_ref(ref)[0]], {"ref": ref})
         for row in found:
+            is_paused = pending.opens_at(tx, row.queue, {row.scope})[row.scope] >= FOREVER
             if row.lease and row.state == "running":
                 for (began_at,) in tx.run("lease_began_at", id=row.lease.lease.id):
                     since = to_datetime(began_at)
@@ -33,4 +36,4 @@ def of(database: Database, ref: str) -> Surroundings:
                 given = pending.parameters(tx, {"state": "waiting"})
                 [(holds_up,)] = tx.run("count_of_key", **line, **given)
     its_bundles = bundles.of_member(database, found[0].bundles) if found else []
-    return Surroundings(its_bundles, since, behind, holds_up)
+    return Surroundings(its_bundles, since, behind, holds_up, is_paused)

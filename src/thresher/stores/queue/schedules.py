@@ -4,15 +4,16 @@ A schedule has a row for each queue that it may publish to. So two apps with the
 never meet, and while a deploy adds a handler, each queue still gets each tick once.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import NamedTuple
 
 from thresher.core.endings import Fate
 from thresher.core.messages import Draft
-from thresher.core.schedules import SHORT_KEY, Timer
+from thresher.core.schedules import SHORT_KEY, TICK, Timer
 from thresher.core.times import to_datetime
 from thresher.stores.protocol import Database, Transaction
 from thresher.stores.queue import publish
@@ -45,28 +46,44 @@ def read_schedules(
     tx: Transaction, timers: Sequence[Timer], redacts: bool = False
 ) -> list[ScheduleStatus]:
     """The app's schedules, in its order."""
-    stored = defaultdict(list)
-    found = tx.run("schedules", keys=[t.key for t in timers], short=SHORT_KEY) if timers else []
-    for key, queue, due_at, error, *run in found:
-        shown = error.partition(":")[0] if error and redacts else error
-        stored[key].append([queue, due_at, shown, *run])
-    return [_status(t, [row for row in stored[t.key] if row[0] in t.queues]) for t in timers]
-
-
-def _status(timer: Timer, rows: list[list[Any]]) -> ScheduleStatus:
-    runs = []
-    for queue, _, _, published_at, id, fate, sent_at, ended_at in rows:
+    if not timers:
+        return []
+    stored, found = (
+        defaultdict(list),
+        tx.run("pending_ticks", tick=TICK, length=len(TICK) + SHORT_KEY),
+    )
+    pending = {(start.removeprefix(TICK), queue): sent_at for start, queue, sent_at in found}
+    for key, queue, due_at, error, published_at, id, fate, sent_at, ended_at in tx.run(
+        "schedules", keys=[timer.key for timer in timers], short=SHORT_KEY
+    ):
+        run = None
         if published_at is not None:
-            has_ended = fate is not None and sent_at >= published_at
+            # A tick may publish several messages, and has ended once they all have.
+            is_pending = pending.get((key[:SHORT_KEY], queue), -math.inf) >= published_at
+            has_ended = fate is not None and sent_at >= published_at and not is_pending
             ending = (Fate(fate), to_datetime(ended_at), id) if has_ended else ()
-            runs.append(Run(queue, to_datetime(published_at), *ending))
+            run = Run(queue, to_datetime(published_at), *ending)
+        shown = error.partition(":")[0] if error and redacts else error
+        stored[key].append(_Row(queue, due_at, shown, run))
+    return [_status(t, [row for row in stored[t.key] if row.queue in t.queues]) for t in timers]
+
+
+class _Row(NamedTuple):
+    queue: str
+    due_at: float
+    error: str | None
+    run: Run | None
+
+
+def _status(timer: Timer, rows: list[_Row]) -> ScheduleStatus:
+    runs = [row.run for row in rows if row.run]
     is_known = not timer.function or len(timer.queues) == 1
     return ScheduleStatus(
         timer.description,
         tuple(timer.queues if is_known else [run.handler for run in runs]),
-        to_datetime(min(due_at for _, due_at, *_ in rows)) if rows else None,
+        to_datetime(min(row.due_at for row in rows)) if rows else None,
         tuple(runs),
-        next((error for _, _, error, *_ in rows if error), None),
+        next((row.error for row in rows if row.error), None),
     )
 
 

@@ -27,13 +27,19 @@ SELECT * FROM RECORDS(
 WHERE true
 ON CONFLICT (key, queue) DO UPDATE
 SET id = excluded.id, fate = excluded.fate, sent_at = excluded.sent_at, ended_at = excluded.ended_at
-WHERE excluded.sent_at >= t.sent_at OR t.sent_at > excluded.ended_at
+WHERE excluded.sent_at > t.sent_at OR t.sent_at > excluded.ended_at
+    -- Of one tick's messages, the worst fate stands.
+    OR excluded.sent_at = t.sent_at AND (t.fate = 'handled' OR excluded.fate = 'dead')
 
 -- name: schedules
 SELECT s.key, s.queue, s.due_at, s.error, s.published_at, t.id, t.fate, t.sent_at, t.ended_at
 FROM thresher_schedules AS s
 LEFT JOIN thresher_ticks AS t ON t.key = substr(s.key, 1, :short) AND t.queue = s.queue
 WHERE s.key IN TEXTS(:keys) ORDER BY s.queue
+
+-- name: pending_ticks
+SELECT substr(id, 1, CAST(:length AS integer)), queue, max(sent_at) FROM thresher_messages
+WHERE substr(id, 1, length(CAST(:tick AS text))) = :tick GROUP BY 1, 2
 
 -- name: forget_ticks
 DELETE FROM thresher_ticks WHERE key NOT IN (SELECT substr(key, 1, :short) FROM thresher_schedules)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from thresher.core.endings import Fate
 from thresher.core.messages import Draft
 from thresher.core.schedules import SHORT_KEY, TICK
 from thresher.stores.protocol import Transaction
@@ -29,9 +30,14 @@ def _closing(tx: Transaction, changes: Changes) -> Sequence[Draft]:
         for row in one.rows
         if row.id.startswith(TICK)
     ]
-    newest = {(one.key, one.queue): one for one in sorted(ended, key=lambda one: one.sent_at)}
+    newest = {(one.key, one.queue): one for one in sorted(ended, key=_standing)}
     tx.send_many("note_ticks_ended", [newest[key] for key in sorted(newest)])
     return ()
+
+
+def _standing(one: _Ended) -> tuple[float, bool, bool]:
+    """The newest tick's worst fate comes last."""
+    return one.sent_at, one.fate == Fate.DEAD, one.fate != Fate.HANDLED
 
 
 LISTENER = Listener(closing=_closing)
