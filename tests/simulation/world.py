@@ -593,6 +593,8 @@ class World:
         if leased := [call for call in worker.dispatcher.calls() if call not in before]:
             self.check_status()
         is_idle = worker.context.mode.role is not Role.APART and not self._is_due(worker)
+        # The store cannot know of a slot that is taken by a call whose lease was lost.
+        is_idle &= all(call.lease.id in stored for call in worker.dispatcher.calls())
         if is_idle and not leased and self.clock.monotonic() > self.accounted_at + 60:
             self.accounted_at = self.clock.monotonic()
             check_account(self)

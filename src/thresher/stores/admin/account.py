@@ -254,12 +254,10 @@ def _notes(facts: Facts, handler: AnyHandler) -> Iterator[Finding]:
             "failing or has been put off."
         )
         yield Finding("key", detail, messages={"state": "retrying"})
-    if retrying and facts.next_retry and all(scope.is_pause_by_hand for scope in facts.scopes):
-        until = (
-            None
-            if facts.scopes
-            else to_datetime(max(facts.now, facts.next_retry, facts.health.next_try))
-        )
+    is_told_of = not all(scope.is_pause_by_hand for scope in facts.scopes)
+    if retrying and facts.next_retry is not None and not is_told_of:
+        due_at = max(facts.now, facts.next_retry, facts.health.next_try)
+        until = None if facts.scopes else to_datetime(due_at)
         detail = f"Another try is to come for {counted(retrying, 'message')}."
         yield Finding(
             "retry", detail, until, error=facts.health.error, messages={"state": "retrying"}
