@@ -201,7 +201,13 @@ class Outcome:
 
     def defer(self, delay: Duration, checkpoint: object = None) -> None:
         """Put the whole call aside, at the cost of no attempt. After `delay` the same items come
-        back, with this JSON value as `batch.checkpoint`."""
+        back, with this JSON value as `batch.checkpoint`.
+
+        Items that go back in line lose the checkpoint. Under `order_by`, they are those behind an
+        item that starts afresh, or behind a part that defers with a changed checkpoint, or behind a
+        failing item if a batcher's items tie them to other keys. After a deploy, they are those
+        over a lower `max_weight`, and all of a batch that `coalesce_by` now groups differently.
+        """
         self._check_open()
         if self._told.said:
             raise ThresherError(_DEFERS_ALL)
