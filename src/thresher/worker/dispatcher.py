@@ -7,6 +7,9 @@ Each `step` collects the calls that have ended, and serves the lanes that are du
 - a lane has a free slot, and its `Scheduler` expects a call to be due or something was published.
 
 Unless it is given a way to `start` them, it has no threads, so a test can step it by hand.
+
+One queue does not hold up another, except that queues are served in turn on SQLite, by a drain
+that has no call running, and while a call must run alone after crashes.
 """
 
 import math

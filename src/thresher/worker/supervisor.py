@@ -1,4 +1,9 @@
-"""Keeps worker processes running. It never imports the user's code, so that code cannot harm it."""
+"""Keeps worker processes running. It never imports the user's code, so that code cannot harm it.
+
+Each worker reports on a pipe. To replace one, it kills its process group, and then frees its
+leases. A worker's `Role` says whether it takes the batches that run apart after crashes, or asks
+on that pipe for a process that does. If the supervisor dies, the pipe closes and the worker ends.
+"""
 
 import math
 import os

@@ -1,4 +1,13 @@
-"""A worker's threads: one steps the dispatcher, and the others keep its leases and wake it."""
+"""A worker's threads: one steps the dispatcher, and the others keep its leases and wake it.
+
+- One steps the dispatcher. On PostgreSQL, an app with several handlers serves their lanes on more.
+- One writes the heartbeat, and one does upkeep, such as deleting expired ids and replies.
+- One watches for publishes, by SQLite's `data_version` or PostgreSQL's `LISTEN`. The worker polls
+  as well.
+- One publishes the ticks of any schedules, and one for each broker source copies its records.
+- Up to `App(threads=)` run `def` calls, as `thread_shares` deals them out. A coroutine takes none.
+- Each call of a handler that asks for a connection has a thread and a transaction.
+"""
 
 import math
 import os

@@ -1,4 +1,8 @@
-"""What a scope, and its handler as a whole, learn from each call."""
+"""What a scope, and its handler as a whole, learn from each call.
+
+A counter orders failures and passes, not a clock. Each scope counts its failures, and a pass notes
+the count at which it began.
+"""
 
 from msgspec.structs import replace
 

@@ -6,7 +6,8 @@ On PostgreSQL it takes three round trips, however many calls there are:
 2. Write the settlements, and read the scopes and their ready rows.
 3. Write the new leases and the follow-up messages, and commit.
 
-Bundles add a round trip, to learn which have ended.
+Bundles add a round trip, to learn which have ended. A retry or a probe adds two, to read its
+stored batch.
 """
 
 import math

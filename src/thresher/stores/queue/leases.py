@@ -5,6 +5,11 @@ settling strikes it off, and a worker that takes over a lost lease stores it und
 
 A new lease is unmarked: it lists its messages, and they stay `ready`, unwritten, while other claims
 read past them. Most are deleted from there. They are marked as held only once there are too many.
+
+A handler's own transaction does not take the queue's lock. It ends its messages under the lock of
+its lease's row, and leaves that row, emptied, for the next exchange, which unblocks their keys. If
+the worker dies first, whoever takes the lease over does so. The exchange also checks what is left
+there, in case the commit's reply was lost.
 """
 
 import os

@@ -2,6 +2,8 @@
 
 Uses are rows that last one window each. A single counter would be updated by every call, and under
 an old snapshot PostgreSQL would have to keep every version of it.
+
+Limits are locked in the order of their names, so two handlers cannot deadlock.
 """
 
 from collections import defaultdict

@@ -1,4 +1,7 @@
-"""Finding the scopes that have work. It takes no lock, so a claim checks again."""
+"""Finding the scopes that have work. It takes no lock, so a claim checks again.
+
+It skips through the index, so there is no row for each scope that publishers compete to update.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
