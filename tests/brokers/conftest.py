@@ -1,8 +1,10 @@
+import os
 from contextlib import closing
 
 import pytest
 
 from tests.brokers import peers, servers
+from tests.support.processes import Project
 
 
 @pytest.fixture
@@ -35,12 +37,31 @@ def kafka(request):
         yield peer
 
 
+@pytest.fixture(scope="session")
+def moto(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        # So that boto3 asks no other host, whatever this machine is set up for.
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("no_proxy", "127.0.0.1", prepend=",")
+        patch.delenv("AWS_PROFILE", raising=False)
+        with Project(tmp_path_factory.mktemp("moto")) as project:
+            yield servers.moto(project)
+
+
+@pytest.fixture
+def sqs(moto):
+    with closing(peers.SQS(moto)) as peer:
+        yield peer
+
+
 @pytest.fixture
 def mocked():
     """Asked for by a test that needs the controls of Kafka's mock, even if there is a real one."""
 
 
-@pytest.fixture(params=["redis", "rabbitmq", "quorum", "nats", "kafka"])
+@pytest.fixture(params=["redis", "rabbitmq", "quorum", "nats", "kafka", "sqs"])
 def broker(request):
     return request.getfixturevalue(request.param)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import amqp
+import boto3
 import confluent_kafka
 import nats
 import pytest
@@ -25,19 +26,26 @@ from thresher.brokers import kafka as kafka_broker
 from thresher.brokers import nats as nats_broker
 from thresher.brokers import rabbitmq as rabbitmq_broker
 from thresher.brokers import redis as redis_broker
+from thresher.brokers import sqs as sqs_broker
 
 
 class Peer:
     options = {}  # noqa: RUF012
     hasty = {}  # noqa: RUF012  (options for a sender whose test waits for it to time out)
+    unit = 100  # of records, in the tests that need many fetches
+    garbage = (b"\xff\x00not json", b"")  # the least readable bodies that it carries
 
     def __init__(self):
         self.name = f"thresher_test_{secrets.token_hex(6)}"
         self.connect()
         self.create()
 
+    @property
+    def address(self):
+        return self.url, self.name
+
     def source(self, message_type, **options):
-        return self.module.Source(self.url, self.name, message_type, **self.options | options)
+        return self.module.Source(*self.address, message_type, **self.options | options)
 
     def sender(self, message_type, to=None, **options):
         return self.module.sender(self.url, to or self.name, message_type, **options)
@@ -175,6 +183,79 @@ class NATS(ProxiedPeer):
     def unacknowledged(self):
         info = self.run(self.jetstream.consumer_info(self.name, "thresher"))
         return info.num_pending + info.num_ack_pending
+
+
+class SQS(ProxiedPeer):
+    """A FIFO queue on moto's server. Its `name` is its URL, which is a sender's destination."""
+
+    module = sqs_broker
+    unit = 20  # a fetch takes ten records of a group
+    garbage = (b"not json", b" ")
+    login = {  # noqa: RUF012
+        "region_name": "us-east-1",
+        "aws_access_key_id": "dummy",
+        "aws_secret_access_key": "dummy",
+    }
+
+    def __init__(self, server, fifo=True):
+        self.server, self._fifo = server, fifo
+        self._proxy = Proxy(server)
+        self.url, self.cut, self.mend = self._proxy.url, self._proxy.cut, self._proxy.mend
+        self.mute = self._proxy.mute
+        self.name = f"{self.url}/123456789012/test_{secrets.token_hex(6)}{'.fifo' * fifo}"
+        self.options = {"client": {**self.login, "endpoint_url": self.url}}
+        self.client = boto3.client("sqs", endpoint_url=server, **self.login)
+        self.disconnect = self.client.close
+        self.create()
+
+    @property
+    def address(self):
+        return (self.name,)
+
+    def sender(self, message_type, to=None, **options):
+        return self.module.sender(to or self.name, message_type, **self.options | options)
+
+    def create(self):
+        attributes = {"FifoQueue": "true"} if self._fifo else {}
+        self.client.create_queue(QueueName=self.name.rpartition("/")[2], Attributes=attributes)
+
+    def delete(self):
+        self.client.delete_queue(QueueUrl=self.name)
+
+    def put(self, bodies, headers=None, key="one"):
+        attributes = {
+            n: {"DataType": "String", "StringValue": v} for n, v in (headers or {}).items()
+        }
+        entries = [
+            {"Id": str(n), "MessageBody": body.decode(), "MessageAttributes": attributes}
+            for n, body in enumerate(bodies)
+        ]
+        for entry in entries if self._fifo else ():
+            entry |= {"MessageGroupId": key, "MessageDeduplicationId": secrets.token_hex(8)}
+        for at in range(0, len(entries), 10):
+            self.client.send_message_batch(QueueUrl=self.name, Entries=entries[at : at + 10])
+
+    def messages(self):
+        found, queue = [], {"QueueUrl": self.name}
+        asked = {"MessageAttributeNames": ["All"], "MessageSystemAttributeNames": ["All"]}
+        while ten := self.client.receive_message(**queue, **asked, MaxNumberOfMessages=10).get(
+            "Messages"
+        ):
+            found += ten
+            handles = [{"Id": m["MessageId"], "ReceiptHandle": m["ReceiptHandle"]} for m in ten]
+            self.client.delete_message_batch(**queue, Entries=handles)
+        return found
+
+    def take(self):
+        return [
+            (m["Body"].encode(), {n: v["StringValue"] for n, v in m["MessageAttributes"].items()})
+            for m in self.messages()
+        ]
+
+    def unacknowledged(self):
+        names = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
+        counts = self.client.get_queue_attributes(QueueUrl=self.name, AttributeNames=names)
+        return sum(map(int, counts["Attributes"].values()))
 
 
 class MockCluster:

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +28,12 @@ def nats(project, jetstream):
     )
     _serve(project, port, "nats-server", "-c", "nats.conf")
     return f"nats://127.0.0.1:{port}"
+
+
+def moto(project):
+    port = free_port()
+    _serve(project, port, sys.executable, Path(__file__).with_name("moto_server.py"), str(port))
+    return f"http://127.0.0.1:{port}"
 
 
 def rabbitmq(project, **definitions):

@@ -15,12 +15,12 @@ from thresher.brokers import kafka
 
 
 def test_a_new_group_is_drained_from_the_beginning(broker, open_app, shared_url):
-    broker.put(bodies(range(1200)))
-    handler, members = collector(size=500)
+    broker.put(bodies(range(12 * broker.unit)))
+    handler, members = collector(size=5 * broker.unit)
     app = open_app(shared_url, handler, sources=[broker.source(Event)])
-    assert app.drain() == thresher.Drained(handled=1200)
-    assert numbers(members) == list(range(1200))
-    assert len({member.id for member in members}) == 1200
+    assert app.drain() == thresher.Drained(handled=12 * broker.unit)
+    assert numbers(members) == list(range(12 * broker.unit))
+    assert len({member.id for member in members}) == 12 * broker.unit
     eventually(lambda: broker.unacknowledged() == 0)
     assert app.drain() == thresher.Drained()
 
@@ -37,8 +37,27 @@ def test_headers_are_kept_and_give_the_tenant(broker, build):
     }
 
 
+def test_from_record_gets_the_same_record_in_a_replay(broker, build):
+    seen = []
+
+    def from_record(record):
+        seen.append(record)
+        return Event(int(record.body) // (len(seen) - 1), record.headers["kind"])
+
+    key = {"Kafka": b"\xff7", "SQS": "seven"}.get(type(broker).__name__)
+    broker.put([b"7"], {"kind": "café"}, **({"key": key} if key else {}))
+    handler, members = collector()
+    app = build(handler, sources=[broker.source(Event, from_record=from_record)])
+    assert app.drain() == thresher.Drained(dead=1)
+    app.dead_letters.replay()
+    build(handler).drain()
+    assert [member.message for member in members] == [Event(7, "café")]
+    assert seen[0] == seen[1]
+    assert seen[0].key == (None if isinstance(broker, peers.Redis) else key or broker.name)
+
+
 def test_a_bad_record_is_dead_with_its_bytes_and_the_rest_go_on(broker, build):
-    bad = [b"\xff\x00not json", b"", b'{"n": "x"}', b'{ "n": 0 }']
+    bad = [*broker.garbage, b'{"n": "x"}', b'{ "n": 0 }']
     broker.put([*bodies([1]), *bad, *bodies([2])])
     broker.put(bodies([3]), {"huge": "x" * 30_000, "more": "\\" * 30_000})
     broker.put(bodies([4]), {"tenant": "t" * 101})
@@ -98,7 +117,7 @@ WORKER = """
     @thresher.batch(size=10_000, max_wait=3600, order_by={key})
     def collect(items: list[Event]): ...
 
-    source = Freezing({url!r}, {name!r}, Event, max_pending=500, **{options!r})
+    source = Freezing(*{address!r}, Event, max_pending=500, **{options!r})
     app = thresher.App([collect], store={store!r}, sources=[source], lease=1)
 """
 
@@ -113,7 +132,7 @@ def test_kill_9_loses_nothing_and_repeats_nothing(
 ):
     broker.put(bodies(range(200)))
     text = WORKER.format(
-        module=broker.module.__name__.rpartition(".")[2], url=broker.url, name=broker.name,
+        module=broker.module.__name__.rpartition(".")[2], address=broker.address,
         options=broker.options, store=sqlite_url, stored=stored,
         key="lambda event: 0" if ordered else None,
     )  # fmt: skip
@@ -158,17 +177,24 @@ def test_a_dropped_connection_shows_in_status_and_mends(broker, mocked, build):
 def test_two_workers_handle_each_record_once(broker, open_app, postgres_url, ordered):
     handler, members = collector(order_by=(lambda event: 0) if ordered else None)
     first, second = (
-        open_app(postgres_url, handler, sources=[broker.source(Event, max_pending=300)], lease=4)
+        open_app(
+            postgres_url,
+            handler,
+            sources=[broker.source(Event, max_pending=3 * broker.unit)],
+            lease=4,
+        )
         for _ in range(2)
     )
     with running(second):
         with running(first):
-            broker.put(bodies(range(600)))
-            eventually(lambda: len(members) >= 300)
-        broker.put(bodies(range(600, 700)))
-        eventually(lambda: len(members) >= 700)
+            broker.put(bodies(range(6 * broker.unit)))
+            eventually(lambda: len(members) >= 3 * broker.unit)
+        broker.put(bodies(range(6 * broker.unit, 7 * broker.unit)))
+        eventually(lambda: len(members) >= 7 * broker.unit)
     assert first.drain() == thresher.Drained()
-    assert (numbers(members) if ordered else sorted(numbers(members))) == list(range(700))
+    assert (numbers(members) if ordered else sorted(numbers(members))) == list(
+        range(7 * broker.unit)
+    )
 
 
 def test_pulling_stops_at_max_pending_and_resumes(broker, build):
@@ -196,16 +222,16 @@ def test_pulling_stops_at_max_pending_and_resumes(broker, build):
 def test_order_is_kept_under_back_pressure(broker, build):
     seen = []
 
-    @thresher.batch(size=300, max_wait=0, order_by=lambda event: 0)
+    @thresher.batch(size=3 * broker.unit, max_wait=0, order_by=lambda event: 0)
     def collect(items: list[Event]):
-        if len(seen) < 900:  # the source is stopped again and again, at full speed
+        if len(seen) < 9 * broker.unit:  # the source is stopped again and again, at full speed
             eventually(lambda: source_of(app).state == "full")
         seen.extend(item.n for item in items)
 
-    broker.put(bodies(range(2000)))
-    app = build(collect, sources=[broker.source(Event, max_pending=500)])
-    assert app.drain() == thresher.Drained(handled=2000)
-    assert seen == list(range(2000))
+    broker.put(bodies(range(20 * broker.unit)))
+    app = build(collect, sources=[broker.source(Event, max_pending=5 * broker.unit)])
+    assert app.drain() == thresher.Drained(handled=20 * broker.unit)
+    assert seen == list(range(20 * broker.unit))
 
 
 def test_a_drain_ends_when_its_scope_is_down_and_the_store_is_full(broker, build):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import msgspec
@@ -420,3 +421,23 @@ def test_a_sources_messages_take_its_priority_and_their_versions(make_app):
     app.publish(Event(2))
     app.drain()
     assert calls == [[2], [21]]
+
+
+def test_a_records_key_goes_when_its_letter_is_redacted(make_app):
+    seen = []
+    source = Listed([Record(b"bad", "a", key="ann@example.com")], from_record=seen.append)
+    app = make_app(
+        collector()[0], sources=[source], on_dead_letter=lambda letter: replace(letter, body=b"-")
+    )
+    assert app.drain() == thresher.Drained(dead=1)
+    app.dead_letters.replay(force=True)
+    assert [(record.body, record.key) for record in seen] == [
+        (b"bad", "ann@example.com"),
+        (b"-", None),
+    ]
+
+
+@pytest.mark.parametrize("options", [{"from_record": 1}, {"from_record": id, "decode": id}])
+def test_from_record_is_a_function_in_place_of_decode(options):
+    with pytest.raises(thresher.ConfigError, match="from_record takes"):
+        Listed([], **options)

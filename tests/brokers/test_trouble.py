@@ -17,7 +17,7 @@ from thresher.brokers import sending
 SOON = 20
 
 
-@pytest.fixture(params=["redis", "rabbitmq", "nats", "kafka"])
+@pytest.fixture(params=["redis", "rabbitmq", "nats", "kafka", "sqs"])
 def broker(request, mocked):
     return request.getfixturevalue(request.param)
 

@@ -1,14 +1,15 @@
-"""Sources and senders: `from thresher.brokers import kafka, nats, rabbitmq, redis`.
+"""Sources and senders: `from thresher.brokers import kafka, nats, rabbitmq, redis, sqs`.
 
 The names here are for writing another. docs/brokers.md shows how.
 """
 
 from thresher.brokers.sending import Outgoing, Refused, SenderOptions, Writer, sender
-from thresher.core.sources import Reader, Record, Source, SourceOptions
+from thresher.core.sources import Reader, Received, Record, Source, SourceOptions
 
 __all__ = [
     "Outgoing",
     "Reader",
+    "Received",
     "Record",
     "Refused",
     "SenderOptions",

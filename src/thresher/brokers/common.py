@@ -1,4 +1,4 @@
-"""What the four brokers share: their extras, their URLs and their patience."""
+"""What the brokers share: their extras, their URLs and their patience."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

@@ -296,6 +296,7 @@ class _Reader:
             fault or (TOMBSTONE if value is None else None),
             message.offset(),
             str(message.partition()),
+            message.key(),
         )
 
 

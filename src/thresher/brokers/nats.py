@@ -196,9 +196,9 @@ class _Reader(_Connection):
             # stream is made again, and the time of storing tells those apart.
             sequence, _, stored_at = tokens[5:8] if len(tokens) == 9 else tokens[7:10]
             name = f"{self._where[0]}:{sequence}"
-            records.append(
-                Record(message.data, name, message.headers, stored_at, None, int(sequence))
-            )
+            record = Record(message.data, name, message.headers, stored_at, None, int(sequence))
+            record.key = message.subject
+            records.append(record)
         return records
 
     def acknowledge(self) -> None:

@@ -322,6 +322,7 @@ class _Reader(_Channel):
         properties, delivery = message.properties, message.delivery_info
         body = bytes(message.body or b"")
         record = Record(body, None, properties.get("application_headers"), "", self._fault)
+        record.key = delivery["routing_key"] or None
         if message_id := properties.get("message_id"):
             # An id is only the producer's word. A redelivery is the same in all else too.
             headers = {k: v for k, v in (record.headers or {}).items() if k not in COUNTERS}
@@ -367,11 +368,11 @@ def _times_given_back(record: Record) -> int:
 
 
 def _with_readable_route(arguments: bytes) -> bytes:
-    """A route only tells deliveries apart, so its digest can stand in for one that is not UTF-8."""
+    """For a route that is not UTF-8: no routing key, and an exchange that tells it from others."""
     # Before the exchange and the routing key: the method, the consumer's tag, the tag and a flag.
     start = 4 + (1 + arguments[4]) + 8 + 1
     digest = hashlib.sha256(arguments[start:]).hexdigest().encode()
-    return arguments[:start] + bytes([0, len(digest)]) + digest
+    return arguments[:start] + bytes([len(digest)]) + digest + bytes([0])
 
 
 class _Writer(_Channel):

@@ -34,14 +34,12 @@ from thresher.core.errors import (
 )
 from thresher.core.handlers import AnyHandler
 from thresher.core.keys import encode_scope
-from thresher.core.letters import describe
+from thresher.core.letters import RAW as RAW
+from thresher.core.letters import Origin, describe
 from thresher.core.messages import DeadRow, Draft
 from thresher.core.routing import Router, locate, tenant_scope
-from thresher.core.sources import Record, Source
+from thresher.core.sources import Record, Source, as_text, header_text
 
-# The `kind` of a letter whose body is as the broker gave it. The source's name and the record's
-# fault follow, as JSON, so that a replay can try the record again.
-RAW = "record:"
 MAX_PLAIN_ID = 300
 MAX_KEPT_HEADER = 500  # of each header, when together they are over the limit
 
@@ -85,7 +83,7 @@ class Intake:
                     if source.tenant_header:
                         tenant = _tenant(record.headers, source.tenant_header)
                         scope = tenant_scope(tenant)
-                    headers = encode_headers(_as_text(record.headers))
+                    headers = encode_headers(as_text(record.headers))
                 if only and not record.fault:
                     codec, targets = only
                     message = codec.read(body)
@@ -124,7 +122,7 @@ class Intake:
         kind = draft.kind if draft.body is record.body else ""
         row = DeadRow(
             draft.queue, encode_scope(tenant, None), tenant, draft.id,
-            kind or RAW + json.dumps([self.source.name, record.fault]), None,
+            kind or Origin(self.source.name, record.fault, record.key).kind, None,
             _kept_headers(record.headers or {}, self.source.tenant_header), *describe(error),
             f"it could not be taken in from {self.source.name}", 0, 0, 0, 0, record.body,
         )  # fmt: skip
@@ -157,14 +155,14 @@ def intakes_for(sources: Iterable[Source], router: Router) -> list[Intake]:
 
 def take_again(row: DeadRow, handler: AnyHandler, intakes: Iterable[Intake]) -> Draft | None:
     """The draft that today's source makes of a raw letter, or None if it still can make none."""
-    name, fault = json.loads(row.kind.removeprefix(RAW))
+    name, fault, key = Origin.of(row.kind)
     feeding = {i.source.name: i for i in intakes if handler.name in i.handlers}
     if name not in feeding and len(feeding) == 1:  # the only source has moved, or been renamed
         [name] = feeding
     if name not in feeding:
         return None
     headers = decode_headers(row.headers)
-    record = Record(row.body, row.id, headers, fault=fault)
+    record = Record(row.body, row.id, headers, fault=fault, key=key)
     if row.tenant and (tenant_header := feeding[name].source.tenant_header):
         headers[tenant_header] = row.tenant  # on_dead_letter may have removed the header
     drafts = feeding[name].take([record]).drafts
@@ -232,23 +230,11 @@ def _digest(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=20).hexdigest()
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, dict | list | bool):
-        return json.dumps(value, default=_text, skipkeys=True)
-    return "" if value is None else str(value)
-
-
-def _as_text(headers: Mapping[Any, Any]) -> dict[str, str]:
-    return {_text(name): _text(value) for name, value in headers.items()}
-
-
 def _tenant(headers: Mapping[Any, Any], name: str) -> str | None:
     value = headers.get(name, headers.get(name.encode()))
     if value is None:
         return None
-    tenant = value.decode(errors="replace") if isinstance(value, bytes) else _text(value)
+    tenant = value.decode(errors="replace") if isinstance(value, bytes) else header_text(value)
     if "\N{REPLACEMENT CHARACTER}" in tenant:  # a client may have put it there already
         raise MessageError(f"The tenant, in the header {name}, is not UTF-8.")
     return tenant
@@ -257,9 +243,13 @@ def _tenant(headers: Mapping[Any, Any], name: str) -> str | None:
 def _kept_headers(headers: Mapping[Any, Any], tenant_header: str | None) -> str | None:
     """All of a dead record's headers, or as much of them as the limit allows."""
     try:
-        text = _as_text(headers)
+        text = as_text(headers)
     except (RecursionError, ValueError):
-        text = {_text(n): _text(v) for n, v in headers.items() if not isinstance(v, dict | list)}
+        text = {
+            header_text(n): header_text(v)
+            for n, v in headers.items()
+            if not isinstance(v, dict | list)
+        }
     try:
         return encode_headers(text)
     except MessageError:

@@ -1,8 +1,9 @@
 """Dead letters: made from a verdict, shown to the hook, and read back."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,6 +17,28 @@ from thresher.core.policy.state import RETRIED, Lease, Verdict
 from thresher.core.times import to_datetime
 
 Hook = Callable[[DeadLetter], Any]
+
+# Begins the `kind` of a letter whose body is as a broker gave it. Its `Origin` follows.
+RAW = "record:"
+
+
+class Origin(NamedTuple):
+    """What a replay needs, besides the body and the headers, to try a record again."""
+
+    source: str
+    fault: str | None
+    key: str | bytes | None = None
+
+    @property
+    def kind(self) -> str:
+        key = [self.key.hex()] if isinstance(self.key, bytes) else self.key
+        return RAW + json.dumps([self.source, self.fault, key])
+
+    @classmethod
+    def of(cls, kind: str) -> "Origin":
+        found = cls(*json.loads(kind.removeprefix(RAW)))
+        key: Any = found.key
+        return found._replace(key=bytes.fromhex(key[0])) if isinstance(key, list) else found
 
 
 def dead_rows(lease: Lease, verdict: Verdict, now: float) -> list[DeadRow]:
@@ -110,6 +133,8 @@ def apply_hook(
         stored = replace(
             stored, redacted=1, key=None, version=None, scope=encode_scope(stored.tenant, None)
         )
+        if row.kind.startswith(RAW):
+            stored.kind = Origin.of(row.kind)._replace(key=None).kind
     return stored, None
 
 

@@ -1,8 +1,9 @@
 """The protocol that a broker implements to feed an app."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypedDict, Unpack
+from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
 import msgspec
 from msgspec import Struct
@@ -30,6 +31,15 @@ class Record(Struct, gc=False):
     # They must come ahead of new records, for old receipts are trimmed as the log moves on.
     position: int | None = None
     log: str = ""
+    key: str | bytes | None = None  # what the broker routes or groups by, for `from_record`
+
+
+class Received(NamedTuple):
+    """A record as `from_record` gets it, which is the same when its dead letter is replayed."""
+
+    body: bytes
+    headers: dict[str, str]
+    key: Any  # Kafka's is bytes. A routing key, a subject or a group id is a str. It may be None.
 
 
 class Reader(Protocol):
@@ -58,6 +68,7 @@ class Reader(Protocol):
 
 class SourceOptions(TypedDict, total=False):
     decode: Callable[[bytes], Any] | None
+    from_record: Callable[[Received], Any] | None
     tenant_header: str | None
     priority: int
     max_pending: int
@@ -96,9 +107,20 @@ class Source(ABC):
         decode = options.get("decode")
         if decode is not None and not callable(decode):
             raise ConfigError(f"{self.name}: decode takes a function from bytes to a message.")
+        from_record = options.get("from_record")
+        if from_record is not None and (decode or not callable(from_record)):
+            raise ConfigError(
+                f"{self.name}: from_record takes a function from a record to a message, in place "
+                "of decode."
+            )
         # Then a body is already in the form that the store keeps.
-        self.plain = decode is None and len(self.classes) == 1
-        self._decode = decode or self._json_decoder(message_type)
+        self.plain = not (decode or from_record) and len(self.classes) == 1
+        self._convert: Callable[[Record], Any]
+        if from_record:
+            self._convert = lambda r: from_record(Received(r.body, as_text(r.headers or {}), r.key))
+        else:
+            read = decode or self._json_decoder(message_type)
+            self._convert = lambda record: read(record.body)
 
     @abstractmethod
     def open(self, lease: float, alone: bool) -> Reader:
@@ -112,7 +134,7 @@ class Source(ABC):
         """The record's message. If this raises, the record is dead-lettered."""
         if record.fault:
             raise DecodeError(record.fault)
-        return self._decode(record.body)
+        return self._convert(record)
 
     def __repr__(self) -> str:
         return f"<thresher source {self.name}>"
@@ -129,3 +151,15 @@ class Source(ABC):
                 f"{self.name}: JSON does not say which class of the union it is. Pass decode=, or "
                 "use tagged msgspec Structs."
             ) from None
+
+
+def header_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, default=header_text, skipkeys=True)
+    return "" if value is None else str(value)
+
+
+def as_text(headers: Mapping[Any, Any]) -> dict[str, str]:
+    return {header_text(name): header_text(value) for name, value in headers.items()}
