@@ -6,7 +6,6 @@ from thresher.app import App
 from thresher.core.errors import ConfigError
 
 try:
-    import python_multipart  # noqa: F401 (Starlette would miss it only at the first sign-in)
     from starlette.types import ASGIApp
 
     from thresher.dashboard.guard import Auth, Guard
