@@ -1,6 +1,8 @@
 """Calls that outlast a deploy or their timeout, and those that workers have died under."""
 
 import asyncio
+import os
+import signal
 import threading
 
 import pytest
@@ -45,6 +47,18 @@ def test_hard_deploys_during_a_long_call_are_no_crashes(shop):
     shop.publish("[Mail(0)]")
     assert shop.wait_for("mailed") == worker
     assert "apart" not in shop.thresher("status").stdout
+
+
+def test_a_worker_that_is_itself_told_to_stop_and_then_killed_has_not_crashed(small_shop):
+    small_shop.deploy(SHOP.format(crashes=0))
+    small_shop.publish("[Export(0)]")
+    small_shop.start()
+    for count in (1, 2):
+        os.kill(worker := small_shop.wait_for("began", count), signal.SIGTERM)
+        eventually(lambda: small_shop.log.count("Finishing 1 running") == count)  # noqa: B023
+        os.kill(worker, signal.SIGKILL)
+    worker = small_shop.wait_for("began", 3)
+    assert small_shop.phases()[worker] == "working"
 
 
 def test_a_call_that_must_run_alone_gets_a_process_and_holds_up_nothing(shop):

@@ -56,7 +56,10 @@ def test_an_empty_queue_that_no_pool_runs_fails_the_check(shop):
     shop.start("--only", "export, mail")
     eventually(shop.phases)
     checked = shop.thresher("status", "--check")
-    assert checked.stderr == "Unhealthy: archive has no live worker, though other queues have.\n"
+    assert checked.stderr == (
+        "Unhealthy: archive has no live worker, though other queues have. "
+        "Start one with `thresher run`.\n"
+    )
     assert checked.returncode == 1
 
 

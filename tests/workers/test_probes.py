@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 
@@ -58,6 +59,28 @@ def test_through_a_start_a_replacement_and_a_stop(shop):
     assert ask(port, "/live") == 200
     shop.release()
     assert supervisor.wait(60) == 0
+
+
+def test_a_replacement_that_hangs_in_its_lifespan_fails_only_ready(small_shop):
+    small_shop.deploy(SHOP)
+    small_shop.project.write("loaded", "")
+    small_shop.publish("[Export(0)]")
+    script = """
+from thresher.cli import main
+from thresher.worker import supervisor
+supervisor.LONGEST_VACANCY = 0
+main()
+"""
+    options = ("--health-port", str(port := free_port()))
+    small_shop.project.start(sys.executable, "-c", script, "run", "shop:app", *options)
+    worker = small_shop.wait_for("began")
+    eventually(lambda: ask(port, "/ready") == 200)
+    (small_shop.project.path / "loaded").unlink()
+    os.kill(worker, signal.SIGKILL)
+    eventually(lambda: ask(port, "/ready") == 503)
+    assert ask(port, "/live") == 200
+    small_shop.project.write("loaded", "")
+    eventually(lambda: ask(port, "/ready") == 200)
 
 
 def test_a_store_that_is_away_fails_only_ready(project, server):

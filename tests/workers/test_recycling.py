@@ -182,3 +182,45 @@ def test_no_handler_always_gets_a_workers_few_calls(make_app):
         (dispatcher := Dispatcher(context)).step()
         served.update(call.handler.name for call in dispatcher.calls())
     assert served == {"a", "b"}
+
+
+SLOW_TO_EXIT = """
+    import threading
+    from thresher.cli import child
+
+    vars(child).update({graces})
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app):
+        yield
+        {on_exit}
+
+    @thresher.handler(concurrency=1)
+    def mail(message: Mail):
+        record("mailed")
+
+    app = thresher.App([mail], lifespan=lifespan)
+"""
+
+
+@pytest.mark.parametrize(
+    ("graces", "on_exit"),
+    [
+        ("EXIT_GRACE=0.5", "threading.Thread(target=hold, daemon=False).start()"),
+        ("LIFESPAN_GRACE=0.5", "await asyncio.Event().wait()"),
+        ("LIFESPAN_GRACE=0.5", "hold()"),
+    ],
+)
+def test_a_worker_that_is_done_and_does_not_exit_is_killed(small_shop, graces, on_exit):
+    small_shop.deploy(SLOW_TO_EXIT.format(graces=graces, on_exit=on_exit))
+    small_shop.publish("[Mail(0)]")
+    result = small_shop.thresher("run", "--drain", "--max-calls=1")
+    assert (result.returncode, result.stdout) == (0, "1 handled, 0 dead, 0 discarded, 0 left\n")
+    assert "is done but has not exited" in result.stderr
+
+
+def test_a_lifespan_that_raises_on_exit_is_reported(small_shop):
+    small_shop.deploy(SLOW_TO_EXIT.format(graces="", on_exit="raise OSError('no flush')"))
+    small_shop.publish("[Mail(0)]")
+    small_shop.start("--max-calls=1")
+    eventually(lambda: "no flush" in small_shop.log)

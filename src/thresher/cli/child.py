@@ -1,6 +1,7 @@
 """One worker process of `thresher run`."""
 
 import asyncio
+import atexit
 import faulthandler
 import logging
 import math
@@ -24,15 +25,17 @@ from thresher.core.policy.state import Mode, Role
 from thresher.stores.queue.leases import Phase
 from thresher.worker.context import Contact
 from thresher.worker.observer import Observer, Report
-from thresher.worker.process import PULSE_INTERVAL, Failure, Pulse, Ready
+from thresher.worker.process import PULSE_INTERVAL, Ending, Failure, Pulse, Ready
 from thresher.worker.records import log
 from thresher.worker.relay import log_relayed
 from thresher.worker.session import Session, run_loop
 from thresher.worker.threads import start_thread
 
-# How long a worker whose supervisor is gone may take to finish its calls, and one that is told to
-# stop as it starts may take to leave its lifespans.
+# How long a worker whose supervisor is gone may take to finish its calls, one that is told to stop
+# as it starts to leave its lifespans, and one with a hung call to run its atexit hooks.
 GRACE = 3
+# How long any other may take to leave its lifespans, and then to exit.
+LIFESPAN_GRACE, EXIT_GRACE = 30.0, 10.0
 # A worker of `Role.APART` stays this long with nothing to do. The pulses that ask for one are
 # stale for a while, and its last call may leave another to be made.
 LINGER = 5.0
@@ -70,6 +73,8 @@ def main(
     except Exception as error:
         child.send(Failure(describe(error)))
         sys.exit(1)
+    finally:
+        child.send(Ending(EXIT_GRACE))
     app.close()
 
 
@@ -154,20 +159,26 @@ class _Child(Observer):
             if self._signalled:
                 signal.alarm(0)
                 session.stop()
-            await session.wait()
-        self._finished = True
+            try:
+                await session.wait()
+                self._finished = True
+                self._pulse()
+            finally:
+                self.send(Ending(LIFESPAN_GRACE))
         self._pulse()
         with suppress(OSError, EOFError):
             self._log_for_supervisor()
-        if session.worker.hung_calls():
+        if session.worker.hung_calls():  # a normal exit could wait for whatever those hold
+            self.send(Ending(GRACE))
             logging.shutdown()
             sys.stdout.flush()
-            _end_group()  # a normal exit could wait for whatever the hung call holds
+            atexit._run_exitfuncs()  # an error tracker sends its last events from there
+            _end_group()
 
     def on_signal(self, number: int, frame: object) -> None:
         self._signalled = True
         if self._session:
-            start_thread("stop", partial(_stop, self._session))  # a handler must take no lock
+            start_thread("stop", partial(self._stop, self._session))  # a handler must take no lock
         elif self._starting:  # a lifespan may hang, and may even block the loop
             signal.alarm(GRACE)
             with suppress(RuntimeError):  # the loop has closed
@@ -192,6 +203,12 @@ class _Child(Observer):
         self.on_signal(signal.SIGTERM, None)
         time.sleep(GRACE)
         _end_group()
+
+    def _stop(self, session: Session) -> None:
+        session.stop()
+        self._pulse()  # at once, so that a kill is not taken for a crash
+        if calls := len(session.worker.calls()):
+            log.info("Finishing %d running call(s).", calls)
 
     def _watch(self, session: Session) -> None:
         worker = session.worker
@@ -237,32 +254,17 @@ class _Child(Observer):
         with self._sending:
             worker = self._session.worker
             hung = [call.lease.id for call in worker.hung_calls()]
-            leaving, beat = (
-                worker.context.phase in (Phase.REPLACED, Phase.STOPPING),
-                worker.heartbeat,
-            )
-            self.send(
-                Pulse(
-                    worker.counts,
-                    hung,
-                    self._finished,
-                    leaving,
-                    beat.is_answered,
-                    beat.due_apart,
-                    worker.context.contact,
-                )
-            )
+            context, beat = worker.context, worker.heartbeat
+            pulse = Pulse(
+                worker.counts, hung, self._finished, context.phase,
+                beat.is_answered, beat.due_apart, context.contact,
+            )  # fmt: skip
+            self.send(pulse)
 
 
 def _end_group() -> None:
     """This process, and those that its handlers have started."""
     os.killpg(0, signal.SIGKILL)
-
-
-def _stop(session: Session) -> None:
-    session.stop()
-    if calls := len(session.worker.calls()):
-        log.info("Finishing %d running call(s).", calls)
 
 
 class _Forward(logging.Handler):

@@ -1,5 +1,6 @@
 """A worker process as its supervisor sees it, and what it sends on their pipe."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -10,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from thresher.stores.queue.batches import new_id
+from thresher.stores.queue.leases import Phase
 from thresher.worker.context import Contact
 from thresher.worker.totals import Drained
 
@@ -30,11 +32,17 @@ class Ready(NamedTuple):
 class Pulse(NamedTuple):
     counts: Drained
     hung: list[str]  # leases whose calls have outlasted their timeout
-    finished: bool = False
-    leaving: bool = False  # it takes no more work, though there may be some
+    finished: bool = False  # with its calls, but for those that are hung
+    phase: Phase = Phase.WORKING
     store_answers: bool = True
     due_apart: Sequence[str] = ()  # queues with a batch due that needs a process of its own
     contact: Contact | None = None
+
+
+class Ending(NamedTuple):
+    """The worker is to be killed if it takes longer to exit. The app's code may never let it."""
+
+    seconds: float
 
 
 class Failure(NamedTuple):
@@ -53,6 +61,7 @@ class WorkerProcess:
         self.id, self.apart = new_id(), apart
         self.heard_at = time.monotonic()
         self.ready_at: float | None = None
+        self.kill_at = math.inf
         self.pulse = Pulse(Drained(), [])
         self.failure: str | None = None
         self.is_replaced = self.is_told_to_stop = False

@@ -15,10 +15,10 @@ from thresher.clock import Clock
 from thresher.core.errors import StoreError, ThresherError
 from thresher.core.policy.state import Loss
 from thresher.stores import open_store
-from thresher.stores.queue.leases import retire
+from thresher.stores.queue.leases import Phase, retire
 from thresher.stores.store import Store
 from thresher.worker.context import Contact
-from thresher.worker.process import Entry, Failure, Pulse, Ready, WorkerProcess
+from thresher.worker.process import Ending, Entry, Failure, Pulse, Ready, WorkerProcess
 from thresher.worker.records import log
 from thresher.worker.relay import Logged, Relay
 from thresher.worker.totals import Drained
@@ -31,6 +31,8 @@ FAILED_STARTS_IN_A_DRAIN = 5
 # Processes for batches that run apart, one for each queue. Memory may be why workers have died.
 MOST_APART = 4
 STUCK_AFTER = 300.0  # far longer than the supervisor waits for a store that is away
+# It is not ready once no worker has taken work for this long, or for so many times the first start.
+LONGEST_VACANCY, SLOW_START = 60.0, 3
 
 
 class Display:
@@ -64,6 +66,8 @@ class Supervisor:
         self._fatal: str | None = None
         self._relay = Relay()
         self._stuck_at = math.inf
+        self._staffed_at = time.monotonic()  # when it last had a worker that takes work
+        self._longest_vacancy = LONGEST_VACANCY
 
     def run(self) -> Drained:
         """Until a signal, or the end of a drain. Raises if the workers cannot start."""
@@ -80,6 +84,8 @@ class Supervisor:
                 for worker in [one for one in self._workers if not one.process.is_alive()]:
                     self._bury(worker)
                 self._relay.send()
+                if self._is_staffed:
+                    self._staffed_at = time.monotonic()
         finally:
             self._stuck_at = math.inf
             log.removeFilter(self._relay)
@@ -104,12 +110,14 @@ class Supervisor:
         return time.monotonic() < self._stuck_at
 
     def is_ready(self) -> bool:
-        """It stays so while a worker is replaced, unless the next one cannot start."""
-        has_worker = any(
-            one.ready_at and not (one.is_replaced or one.apart) for one in self._workers
-        )
-        can_work = has_worker or not self._failed_starts
+        """It stays so while a worker is replaced, unless the next one fails or is slow to come."""
+        is_overdue = time.monotonic() > self._staffed_at + self._longest_vacancy
+        can_work = self._is_staffed or not (self._failed_starts or is_overdue)
         return can_work and self._store_answers and not self._stopping
+
+    @property
+    def _is_staffed(self) -> bool:
+        return any(one.ready_at and not (one.is_replaced or one.apart) for one in self._workers)
 
     @property
     def _stopping(self) -> bool:
@@ -158,6 +166,14 @@ class Supervisor:
                 worker.is_told_to_stop = True
                 self._relay.retire(worker.pipe)
                 worker.process.terminate()
+            elif time.monotonic() > worker.kill_at:
+                log.warning(
+                    "Worker %s is done but has not exited, so it is killed. A lifespan, a thread "
+                    "or an atexit hook may have held it up.",
+                    worker.pid,
+                )
+                worker.process.kill()
+                worker.process.join()
             elif self._ready and worker.is_silent_for(max(self._ready.lease, LEAST_PATIENCE)):
                 log.error("Worker %s has been silent for a whole lease.", worker.pid)
                 worker.process.kill()
@@ -170,6 +186,9 @@ class Supervisor:
                     self._welcome(worker, message)
                 case Pulse():
                     self._take_pulse(worker, message)
+                case Ending():
+                    worker.kill_at = time.monotonic() + message.seconds
+                    self._relay.retire(worker.pipe)
                 case Failure():
                     worker.failure = message.text
                 case Logged():
@@ -183,6 +202,8 @@ class Supervisor:
             self._relay.join(worker.pipe, ready.has_log_handlers)
             if self._ready is None:
                 self._display.started(ready)
+                first_start = worker.ready_at - self._staffed_at
+                self._longest_vacancy = max(LONGEST_VACANCY, SLOW_START * first_start)
             self._ready = ready
         if self._store:  # a password may be a token that expires, so use the newest
             self._store.close()
@@ -190,10 +211,11 @@ class Supervisor:
 
     def _take_pulse(self, worker: WorkerProcess, pulse: Pulse) -> None:
         if pulse.hung and not worker.pulse.hung:  # it ends once its other calls have
+            self._relay.retire(worker.pipe)
             log.error("Worker %s has a hung call. Replacing it.", worker.pid)
         worker.pulse, self._store_answers = pulse, pulse.store_answers
         self._contact = max(filter(None, [self._contact, pulse.contact]), default=None)
-        if pulse.leaving and not worker.is_replaced:
+        if pulse.phase in (Phase.REPLACED, Phase.STOPPING) and not worker.is_replaced:
             worker.is_replaced = True
             # In a drain the next one might end first, and miss what the last calls publish.
             if not (worker.apart or self._draining):
@@ -214,7 +236,7 @@ class Supervisor:
         had_calls = self._free_leases(worker)
         if self._stopping:
             return
-        if worker.pulse.finished:
+        if worker.pulse.finished and not worker.failure:
             self._starts += [0] if worker.is_replaced and self._draining else []
         else:
             self._replace_dead(worker, had_calls)
@@ -223,7 +245,9 @@ class Supervisor:
         hung = worker.pulse.hung
         if not self._store or (worker.pulse.finished and not hung):
             return False
-        fate = Loss.CUT_OFF if worker.is_told_to_stop else Loss.CRASHED
+        # One that was told to stop may have been killed before it could say so.
+        was_stopping = worker.pulse.phase is Phase.STOPPING or worker.is_told_to_stop
+        fate = Loss.CUT_OFF if was_stopping else Loss.CRASHED
         try:
             return bool(retire(self._store.database, worker.id, hung, fate))
         except StoreError:  # then they run out by themselves
