@@ -8,11 +8,15 @@ import threading
 import pytest
 
 import thresher
-from tests.support.messages import Job, Spy
+from tests.support.messages import Job, Spy, jobs
+from tests.support.orders import Desk
 from tests.support.processes import eventually
 from tests.support.stepper import Stepper
+from thresher.core.policy.state import Kind
+from thresher.stores.protocol import Contended
 from thresher.stores.queue import leases
-from thresher.stores.queue.leases import Phase
+from thresher.stores.queue.leases import Phase, retire
+from thresher.worker import lane
 
 SHOP = """
     @thresher.handler
@@ -155,3 +159,31 @@ def test_a_long_call_can_hand_its_batch_back_at_no_cost(open_app, url):
     asyncio.run(main())
     assert app.drain() == thresher.Drained(handled=1)
     assert attempts == [1, 1]
+
+
+def test_a_batch_that_must_run_alone_lines_up_for_a_lock_that_is_never_free(
+    open_app, postgres_url, monkeypatch
+):
+    spy = Spy(size=5)
+    app = open_app(postgres_url, spy.handler, Desk().handler())
+    app.publish_many(jobs(5))
+    for _ in range(2):
+        worker = Stepper(app)
+        while worker.claim().lease.kind is Kind.RECOVER:
+            [call] = worker.dispatcher.calls()
+            worker.end(call)
+        retire(app.runtime.database, worker.context.id)
+    exchange = lane.exchange
+
+    def contended(database, policy, who, settlements, waits):
+        if not waits:
+            raise Contended
+        return exchange(database, policy, who, settlements, waits)
+
+    async def work():
+        async with app.running():
+            await asyncio.to_thread(eventually, lambda: len(spy.handled) == 5)
+
+    monkeypatch.setattr(lane, "exchange", contended)
+    asyncio.run(work())
+    assert sorted(spy.handled) == list(range(5))

@@ -39,10 +39,14 @@ class CrashLimits:
         """No other queue leases until this one has had the room."""
         self._awaited = queue, most_calls
 
-    def had_room(self, queue: str) -> None:
-        """Whether or not it is used: another worker may have taken the batch meanwhile."""
-        if self._awaited and self._awaited[0] == queue:
+    def had_room(self, queue: str) -> bool:
+        """Ends the queue's wait for room, and says whether it had one.
+
+        The room may go unused, for another worker may have taken the batch meanwhile.
+        """
+        if was_awaited := bool(self._awaited and self._awaited[0] == queue):
             self._awaited = None
+        return was_awaited
 
     def add(self, call: Call, most_calls: int) -> None:
         self._running[call] = most_calls

@@ -83,8 +83,8 @@ class Lane:
             self._lost_race &= self.scheduler.has_due
         reports = self._settle_contended()
         has_slots = leasing and bool(self._room().slots)
-        if has_slots:
-            self._crash_limits.had_room(self.name)
+        # The other workers that this batch has turned away would always have the lock.
+        self._lost_race |= has_slots and self._crash_limits.had_room(self.name)
         if self.ended or (has_slots and self.scheduler.has_due):
             reports += self._settle_and_lease(leasing)
             self.calls.note_exchange(self._clock.monotonic() - began)

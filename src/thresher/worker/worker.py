@@ -296,4 +296,6 @@ class Worker:
         self._database.close_handler_connections(self.context.loop)
         with suppress(StoreError):  # then its leases run out by themselves
             self._release_unheard()
+            if self.context.phase is Phase.REPLACED:  # with no call to finish, it has not said so
+                self.heartbeat.renew()
             leases.retire(self._database, self.context.id)
