@@ -27,7 +27,7 @@ def check_account(world):
         "paused": world.has_had_detours or getattr(world, "paused", None),
         "down": world.called,
         "degraded": world.called,
-        "retry": status.retrying,
+        "retry": status.retrying or world.called,
         "stranded": False,
         "late_schedule": False,
     }

@@ -49,6 +49,7 @@ class Facts(NamedTuple):
     behind_calls: int  # waiting messages whose key is in a call that has run for a minute
     behind_keys: int  # waiting messages whose key is in a retry, a suspect or a deferred batch
     next_retry: float | None
+    backoff: float | None  # when the first of its scopes that back off may be called again
     deferred: tuple[float, float] | None  # since when the first is, and when the next comes back
     call_time: Timing | None
     schedules: Sequence[ScheduleStatus]  # its own, and those whose queues are not known yet
@@ -262,6 +263,9 @@ def _notes(facts: Facts, handler: AnyHandler) -> Iterator[Finding]:
         yield Finding(
             "retry", detail, until, error=facts.health.error, messages={"state": "retrying"}
         )
+    elif waiting and facts.backoff and not facts.scopes:
+        detail = "Calls have lately failed, so the next ones are spaced out."
+        yield Finding("retry", detail, to_datetime(facts.backoff), error=facts.health.error)
     if facts.deferred:
         since, until = map(to_datetime, facts.deferred)
         deferred = counted(facts.counts["deferred"], "message")

@@ -120,10 +120,13 @@ def read_status(database: Database, setup: Setup, most_scopes: int | None) -> St
         handler, whole = handlers.get(queue), healths[queue].get(None, WELL)
         scopes = troubled(queue, healths[queue], failed[queue], handler, setup.max_attempts, now)
         age = now - oldest[queue] if queue in oldest else None
+        backoff = min(
+            (h.next_try for h in healths[queue].values() if h.next_try > now), default=None
+        )
         state, findings = account(Facts(
             queue, handler, now, count, age, whole, scopes, phases[queue], has_workers,
             running[queue], behind_calls.get(queue, 0), int(behind_keys.get(queue, 0)),
-            next_retry.get(queue), deferred.get(queue), timed.get((queue, "call")),
+            next_retry.get(queue), backoff, deferred.get(queue), timed.get((queue, "call")),
             [one for one in schedules if queue in one.handlers or not one.handlers], waits[queue],
         ))  # fmt: skip
         trouble = [scope for scope in scopes if handler and not scope.is_pause_by_hand]
