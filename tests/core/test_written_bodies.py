@@ -13,7 +13,7 @@ import pytest
 
 from thresher.core.codec import codec_for
 from thresher.core.errors import MessageError
-from thresher.core.intake import read_body
+from thresher.core.written import read_body
 
 
 @dataclass

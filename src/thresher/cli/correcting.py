@@ -7,7 +7,7 @@ import click
 from thresher.core.codec import MAX_BODY
 from thresher.core.errors import MessageError
 from thresher.core.handlers import AnyHandler
-from thresher.core.intake import read_body
+from thresher.core.written import read_body
 from thresher.dead_letters import codec_of, editable_body
 from thresher.stores.admin.dead import Stored
 

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from thresher.core.codec import MAX_BODY
 from thresher.core.codec.fitting import PARSER
 from thresher.core.errors import MessageError
-from thresher.core.intake import check_text, not_json, too_large
+from thresher.core.written import check_text, not_json, too_large
 
 BLOCK = 2**16
 

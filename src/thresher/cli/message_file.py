@@ -12,7 +12,7 @@ from thresher.cli.table_rows import TableRows
 from thresher.core.codec import Codec
 from thresher.core.codec.fitting import UnknownKey
 from thresher.core.errors import MessageError
-from thresher.core.intake import NotText, to_message
+from thresher.core.written import NotText, to_message
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook, such as .xlsx, or a zip archive. Save it as CSV, or unpack it",

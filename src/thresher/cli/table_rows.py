@@ -10,7 +10,7 @@ from thresher.core.codec import MAX_BODY, Codec, classes
 from thresher.core.codec.fitting import UnknownKey, shown
 from thresher.core.display import counted
 from thresher.core.errors import MessageError
-from thresher.core.intake import check_text, too_large
+from thresher.core.written import check_text, too_large
 
 
 class TableRows:

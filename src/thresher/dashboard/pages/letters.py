@@ -12,9 +12,9 @@ from starlette.exceptions import HTTPException
 from thresher.core.codec import decode_headers
 from thresher.core.display import MAX_SHOWN
 from thresher.core.errors import ConfigError, MessageError, printable
-from thresher.core.intake import read_body
 from thresher.core.keys import show_key
 from thresher.core.messages import Draft
+from thresher.core.written import read_body
 from thresher.dashboard.addresses import address, back, number, texts
 from thresher.dashboard.jobs import Job, Work
 from thresher.dashboard.views import PAGE, Page, Redirect, Views

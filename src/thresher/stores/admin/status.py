@@ -173,7 +173,11 @@ def _reason(state: State, findings: Sequence[Finding]) -> str | None:
         return None
     named = [one for one in findings if one.cause in ("stranded", "down", "paused", "degraded")]
     told = named or [one for one in findings if one.title]
-    return "; ".join(f"{one.title}: {one.error}" if one.error else one.title for one in told)
+    # What `Outcome.retry` keeps back has no error.
+    whys = [one.error or (one.detail if one.cause == "degraded" else None) for one in told]
+    return "; ".join(
+        f"{one.title}: {why}" if why else one.title for one, why in zip(told, whys, strict=True)
+    )
 
 
 def _counts(
