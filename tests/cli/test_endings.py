@@ -73,4 +73,4 @@ def test_status_tells_of_deferred_messages(shop, cli):
     app = shop(work)
     app.publish_many(jobs(3))
     app.drain()
-    assert "work has 3 deferred messages, the first since" in cli("status shop:app").stdout
+    assert "work: The handler has deferred 3 messages, the first" in cli("status shop:app").stdout

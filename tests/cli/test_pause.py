@@ -1,3 +1,4 @@
+import re
 from random import Random
 
 import thresher
@@ -84,7 +85,7 @@ def test_one_tenant_can_be_paused(shop, cli):
     app.publish(Order(2), tenant="zeta")
     app.drain()
     assert desk.handled == [2]
-    assert "ship (tenant acme) is paused until `thresher resume`" in cli("status shop:app").stdout
+    assert "ship (tenant acme) is paused until it is resumed" in cli("status shop:app").stdout
 
     cli("pause shop:app ship")
     assert "All of ship is still paused" in cli("resume shop:app ship --tenant acme").stdout
@@ -101,8 +102,9 @@ def test_status_shows_an_outage_under_a_pause(shop, cli):
     desk.go_down(shop(desk.handler()), ConnectionError("refused"))
     cli("pause shop:app ship")
     shown = cli("status shop:app").stdout
-    assert "ship is paused until `thresher resume`" in shown
-    assert "next try once it is resumed: ConnectionError: refused" in shown
+    assert "ship is paused until it is resumed" in shown
+    assert re.search("ship is down.* Last error: ConnectionError: refused", " ".join(shown.split()))
+    assert "Next try" not in shown
 
 
 def test_a_tenants_pause_follows_a_move(shop, cli):

@@ -14,7 +14,7 @@ import thresher
 from tests.support.classes import collector
 from tests.support.orders import Desk, Order
 from thresher.cli import json_values, message_file, table_rows
-from thresher.core import intake
+from thresher.core import written
 from thresher.stores.queue import publish as storing
 
 CLEAN = b'{"number": 1}\n{"number": 2, "note": "\xc3\xa9\xe2\x80\xa8"}\n'
@@ -119,7 +119,7 @@ def test_a_bad_line_after_many_good_ones_stores_none(shop, cli):
 )
 def test_a_message_over_the_limit_is_refused(shop, cli, monkeypatch, start, filler, place):
     shop(Desk().handler())
-    for module in (json_values, table_rows, intake):
+    for module in (json_values, table_rows, written):
         monkeypatch.setattr(module, "MAX_BODY", 2**20)
 
     result = cli("publish shop:app Order", input=start + filler * 2**21, code=1)
