@@ -82,7 +82,8 @@ def test_work_that_waits_holds_no_lease_and_uses_no_attempt(make_app, clock):
     spy = Spy(size=1, concurrency=5, limits=[Limit("api", calls=2, per=3600)])
     app = make_app(spy.handler)
     app.publish_many(jobs(5))
-    Stepper(app, leases_ahead=True).run(60)
+    (worker := Stepper(app, leases_ahead=True)).run(60)
+    worker.heartbeat.renew()
     status = app.status()["work"]
     assert (status.waiting, status.running, status.retrying, status.state) == (3, 0, 0, "ok")
     assert app.drain().handled == 3

@@ -102,7 +102,8 @@ def test_a_retry_with_its_own_delay_is_no_trouble_and_no_attempt(make_app):
 
     app = make_app(poll)
     app.publish(Job(0))
-    Stepper(app).run(600)
+    (worker := Stepper(app)).run(600)
+    worker.heartbeat.renew()
     assert (app.status()["poll"].state, dead(app)) == ("ok", [])
 
 
