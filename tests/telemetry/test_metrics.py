@@ -51,6 +51,7 @@ def test_a_probe_is_counted_in_messages(make_app, telemetry, clock):
         "messaging.operation.name",
         DESTINATION,
         "error.type",
+        "thresher.cause",
         "thresher.outcome",
         "thresher.state",
     }

@@ -4,6 +4,7 @@
 time of a retry, so they hold for any later format.
 """
 
+import ast
 import json
 from collections import defaultdict
 
@@ -26,6 +27,23 @@ def wait_until(old, moment):
     old.clock.advance(moment - old.clock.now())
 
 
+def without_borrowed_errors(shown):
+    """0.2.0 gave a suspect's error to the healthy messages behind it, which an upgrade mends."""
+
+    def key(message):
+        return json.loads(ast.literal_eval(message["body"]))["key"]
+
+    if not (held := {key(message) for message in shown.get("messages", ()) if message["suspect"]}):
+        return shown
+    clean = dict.fromkeys(["failing_since", "error_type", "error", "traceback"])
+    return shown | {
+        "messages": [
+            message | clean if message["state"] == "waiting" and key(message) in held else message
+            for message in shown["messages"]
+        ]
+    }
+
+
 def test_it_opens_whole(old, history):
     app = old.open()
     for name, past in old.queues.items():
@@ -38,7 +56,7 @@ def test_it_opens_whole(old, history):
             for message in running:
                 if before[message["id"]] == "retrying":
                     message["state"] = "retrying"
-        assert shown == past["shown"], name
+        assert shown == without_borrowed_errors(past["shown"]), name
         pending = list(app.messages.find(handler=name))
         assert {message.id: message.attempts for message in pending} == past["attempts"], name
         for message in pending:

@@ -26,4 +26,7 @@ CREATE TABLE thresher_timings (
 
 -- A message that went back in line behind a bad one kept that one's error.
 UPDATE thresher_messages SET failure_id = NULL, first_failed_at = NULL
-WHERE failure_id IS NOT NULL AND state = 'blocked';
+WHERE failure_id IS NOT NULL AND (state = 'blocked' OR state = 'ready' AND (queue, scope, key) IN (
+    SELECT m.queue, m.scope, m.key FROM thresher_batches AS b
+    JOIN thresher_messages AS m ON m.seq = b.last_seq WHERE b.state = 'suspect'
+));
