@@ -1,8 +1,6 @@
 """How the pages order and label queues and their scopes. `account` has the sentences."""
 
-from collections import Counter
-
-from thresher.stores.admin.scopes import ScopeStatus, shape_of
+from thresher.stores.admin.scopes import ScopeStatus, errors_by_shape
 from thresher.stores.admin.status import QueueStatus
 
 
@@ -37,10 +35,4 @@ def listed(queue: QueueStatus) -> list[ScopeStatus]:
 
 def common_error(scopes: list[ScopeStatus]) -> str | None:
     """One that stands for several, which differ from it only in a host's name or the like."""
-    errors = [scope.last_error for scope in scopes if scope.last_error]
-    shapes = Counter(map(shape_of, errors))
-    return max(
-        (error for error in errors if shapes[shape_of(error)] > 1),
-        key=lambda error: shapes[shape_of(error)],
-        default=None,
-    )
+    return next((alike[0] for alike in errors_by_shape(scopes) if alike[1:]), None)

@@ -100,11 +100,8 @@ def act(action: str, views: Views, query: QueryParams) -> Redirect:
         if action == "retry":
             now = pending.shown(views.database, filters, MOST_SHOWN)
             due = (among & now.waiting) - now.paused
-            job.paused, job.due, counted = (
-                len(among & now.paused),
-                len(due),
-                among - now.paused - due,
-            )
+            job.paused, job.due = len(among & now.paused), len(due)
+            counted = among - now.paused - due
 
         def work(progress: OnStep) -> None:
             # Those that were due are not brought forward, but their scopes do stop backing off.

@@ -14,7 +14,7 @@ from thresher.core.handlers import AnyHandler
 from thresher.core.policy.state import Health
 from thresher.core.times import to_datetime
 from thresher.stores.admin.findings import Finding, Level, State
-from thresher.stores.admin.scopes import WORST_FIRST, ScopeStatus, Trouble, shape_of
+from thresher.stores.admin.scopes import WORST_FIRST, ScopeStatus, Trouble, errors_by_shape
 from thresher.stores.admin.timings import Timing
 from thresher.stores.queue.leases import Phase
 from thresher.stores.queue.schedules import ScheduleStatus
@@ -145,11 +145,10 @@ def _scopes(facts: Facts, state: Trouble, alike: list[ScopeStatus]) -> Finding:
         sentences += _suspects(facts, alike)
     if alike[1:] and not is_whole:
         sentences.append(f"They are {_which(alike)}.")
-    shapes = Counter(shape_of(scope.last_error) for scope in alike if scope.last_error)
-    if len(shapes) > 1:
-        sentences.append(f"They have {len(shapes):,} different errors.")
-    errors = filter(None, (scope.last_error for scope in alike))
-    commonest = max(errors, key=lambda error: shapes[shape_of(error)], default=None)
+    errors = errors_by_shape(alike)
+    if errors[1:]:
+        sentences.append(f"They have {len(errors):,} different errors.")
+    commonest = errors[0][0] if errors else None
     until = min((scope.next_try for scope in alike if scope.next_try), default=None)
     return Finding(state, " ".join(sentences), until, level, title, commonest, messages)
 
@@ -228,10 +227,8 @@ def _long_calls(facts: Facts, handler: AnyHandler) -> Iterator[tuple[Finding, bo
     sentences = [f"Its timeout is {span(handler.timeout)}."]
     sentences += [f"Most calls take under {brief(usual.p95)}."] if usual else []
     sentences += [f"Meanwhile {counted(held_up, 'message')} must wait."] if held_up else []
-    title, detail = (
-        f"A call of {facts.name} has been running for {span(longest)}",
-        " ".join(sentences),
-    )
+    title = f"A call of {facts.name} has been running for {span(longest)}"
+    detail = " ".join(sentences)
     if is_overdue or is_unusual:
         level: Level = "fault" if is_overdue else "warning"
         finding = Finding("long_call", detail, None, level, title, None, {"state": "running"})

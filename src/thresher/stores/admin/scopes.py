@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, NamedTuple, get_args
@@ -62,6 +63,14 @@ def shape_of(error: str) -> str:
     """The same for errors that differ only in their particulars."""
     kind, _, text = error.partition(":")
     return f"{kind}:{_PARTICULAR.sub('', text)}"
+
+
+def errors_by_shape(scopes: Iterable[ScopeStatus]) -> list[list[str]]:
+    """Their last errors, with those of one shape together. The commonest come first."""
+    alike = defaultdict(list)
+    for error in filter(None, (scope.last_error for scope in scopes)):
+        alike[shape_of(error)].append(error)
+    return sorted(alike.values(), key=len, reverse=True)
 
 
 def particulars_of(error: str) -> str:
