@@ -4,6 +4,7 @@ import asyncio
 import threading
 
 import psycopg
+import pytest
 
 import thresher
 from tests.support import postgres
@@ -14,27 +15,64 @@ from thresher.stores.postgres.connection import Connection
 from thresher.stores.queue.exchange import Exchange
 
 
+@pytest.fixture(params=["after it has ended", "while it is under way"])
+def cut_off(request, monkeypatch):
+    """Connections that are added to this list break at their commit, which still goes through."""
+    doomed, commit = [], Connection.commit
+
+    def lose_the_reply(connection):
+        if connection not in doomed:
+            return commit(connection)
+        if request.param == "after it has ended":
+            commit(connection)
+        else:  # as when it waits for a disk or a standby
+            connection.pgconn.send_query(b"SELECT pg_sleep(0.5); COMMIT")
+        connection.pgconn.finish()
+        raise psycopg.OperationalError("server closed the connection")
+
+    monkeypatch.setattr(Connection, "commit", lose_the_reply)
+    return doomed
+
+
 def test_atomic_a_handlers_commit_whose_reply_is_lost_stands(
-    open_app, postgres_url, clock, monkeypatch
+    open_app, postgres_url, clock, cut_off
 ):
-    calls, doomed, commit = [], [], Connection.commit
+    calls = []
 
     @thresher.handler(order_by=by_key)
     def work(job: Job, connection: psycopg.Connection):
         calls.append(job.n)
-        doomed.extend([connection] if job.n == 0 else [])
+        cut_off.extend([connection] if job.n == 0 else [])
 
-    def lose_the_reply(connection):
-        commit(connection)
-        if connection in doomed:
-            connection.pgconn.finish()
-            raise psycopg.OperationalError("server closed the connection")
-
-    monkeypatch.setattr(Connection, "commit", lose_the_reply)
     app = open_app(postgres_url, work, clock=clock)
     app.publish_many([Job(n, "key") for n in range(3)])
     assert app.drain().left == 0
     assert calls == [0, 1, 2]
+
+
+def test_atomic_so_does_the_checkpoint_that_it_has_committed(
+    open_app, postgres_url, clock, cut_off
+):
+    checkpoints = []
+
+    @thresher.batch(max_wait=0)
+    def work(
+        items: list[Job],
+        connection: psycopg.Connection,
+        batch: thresher.BatchContext,
+        outcome: thresher.Outcome,
+    ):
+        checkpoints.append(batch.checkpoint)
+        if len(checkpoints) == 1:
+            cut_off.append(connection)
+            outcome.defer(60, checkpoint="job 1")
+
+    app = open_app(postgres_url, work, clock=clock)
+    app.publish(Job(0))
+    app.drain()
+    clock.advance(60)
+    assert app.drain().left == 0
+    assert checkpoints == [None, "job 1"]
 
 
 def test_never_stale_a_message_that_comes_due_during_an_exchange_holds_its_key(

@@ -14,7 +14,7 @@ there, in case the commit's reply was lost.
 
 import os
 import socket
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from enum import StrEnum
 from itertools import chain, groupby
 from operator import attrgetter
@@ -109,6 +109,12 @@ def add(tx: Transaction, new: Iterable[Lease], owner: str, seconds: float) -> No
 def read(tx: Transaction, ids: Iterable[str]) -> Callable[[], list[Stored]]:
     found = tx.send("leases", ids=list(ids))
     return lambda: [_stored(*record) for record in found()]
+
+
+def lock(tx: Transaction, ids: Collection[str]) -> None:
+    """Wait for any handler's transaction that has shrunk one of these to end."""
+    if ids:
+        tx.send("lock_leases", ids=list(ids))
 
 
 def first_lost(tx: Transaction, queue: str, scope: str) -> Stored:

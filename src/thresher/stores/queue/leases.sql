@@ -20,6 +20,9 @@ SELECT id, scope, fate, unmarked IS NOT NULL, calls FROM thresher_leases
 -- name: leases
 {stored_leases} WHERE id IN TEXTS(:ids)
 
+-- name: lock_leases
+UPDATE thresher_leases SET fate = fate WHERE id IN TEXTS(:ids)
+
 -- name: first_lost_lease
 {stored_leases} WHERE queue = :queue AND scope = :scope AND fate IS NOT NULL LIMIT 1
 

@@ -11,7 +11,7 @@ from thresher.core.handlers import AnyHandler
 from thresher.core.messages import Draft, Row
 from thresher.core.ordering import without
 from thresher.core.policy import health
-from thresher.core.policy.state import WELL, Health, Policy
+from thresher.core.policy.state import WELL, Batch, Health, Policy
 from thresher.core.policy.throttling import MAX_WAIT
 from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Transaction
@@ -49,11 +49,7 @@ def commit_with_handler(tx: Transaction, policy: Policy, settlement: Settlement)
     It does not take the queue's lock. The call's lease stays, without those rows, and the next
     exchange records the rest. Should the worker die first, the lease is lost like any other.
     """
-    batch, deferred = settlement.lease.batch, settlement.verdict.deferred
-    if deferred and deferred.items == batch.items:  # its writes may rely on its checkpoint
-        batch = replace(batch, deferral=deferred.deferral)
-    else:
-        batch = batch.only(without(batch.items, [row.seq for row in settlement.ended_rows()]))
+    batch = _left_by_commit(settlement)
     is_held = leases.shrink(tx, settlement.lease, replace(batch, count=len(batch.items)))
     journal = Journal(tx, policy.recording)
     _end(journal, policy.handler, [settlement], {settlement.lease.scope})
@@ -103,13 +99,20 @@ def _endings(handler: AnyHandler, call: Settlement) -> Iterator[Ending]:
             yield Ending(handler.name, lease.scope, fate, rows, handler, call, its_letters, seconds)
 
 
+def _left_by_commit(settlement: Settlement) -> Batch:
+    """What a lease lists once its handler's own transaction has committed."""
+    batch, deferred = settlement.lease.batch, settlement.verdict.deferred
+    if deferred and deferred.items == batch.items:  # its writes may rely on its checkpoint
+        return replace(batch, deferral=deferred.deferral)
+    return batch.only(without(batch.items, [row.seq for row in settlement.ended_rows()]))
+
+
 def _is_as_listed(settlement: Settlement, listed: Raw) -> bool:
     """Whether a handler's own commit has happened just if its worker thinks so. The reply to it may
     have been lost, or a restore may have undone it."""
-    left = set(settlement.lease.batch.members)
-    if settlement.committed:
-        left.difference_update(row.seq for row in settlement.ended_rows())
-    return left == set(leases.decode_call(listed).members)
+    expected = _left_by_commit(settlement) if settlement.committed else settlement.lease.batch
+    stored = leases.decode_call(listed)
+    return set(stored.members) == set(expected.members) and stored.deferral == expected.deferral
 
 
 class Settler:
@@ -122,6 +125,8 @@ class Settler:
         self._tx = tx = journal.tx
         self._handler = handler
         self._settlements = settlements
+        if handler.connection:  # a commit whose connection has broken may still be under way
+            leases.lock(tx, {s.lease.id for s in settlements if not s.committed})
         self._leases = leases.read(tx, {s.lease.id for s in settlements})
         self._healths = healths.of_scopes(tx, handler.name, {s.lease.scope for s in settlements})
         self._key_trouble = keys.trouble(tx, handler.name, settlements)
