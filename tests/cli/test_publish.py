@@ -79,6 +79,7 @@ def test_a_file_and_standard_input_read_as_a_clean_file_does(shop, cli, tmp_path
         (b'{"number": 2.5}', "Expected `int`"),
         (b'{"number": ' + b"9" * 5000 + b"}", "too long"),
         (b'{"number": 2, "Note": ""}', "no field 'Note'. Write 'note'"),
+        (b'{"number": 2, "number": 3}', "the key 'number' more than once"),
         (b'{"items": [{"number": 2}]}', "a list of them under 'items'"),
         (b'{"number": 2, "note": "\xe9"}', "not UTF-8"),
         (b'{"number": 2, "x": ' + b"[" * 2_000_000, "nested too deeply"),
@@ -311,6 +312,22 @@ def test_a_key_is_known_by_its_name_in_json(shop, cli, cls, good, bad):
 
     app.drain()
     assert seen == [cls(), cls()]
+
+
+@on_sqlite
+def test_a_model_that_keeps_other_columns_still_gets_its_own(shop, cli):
+    class Open(pydantic.BaseModel, extra="allow", populate_by_name=True):
+        user_id: int = pydantic.Field(0, alias="userId")
+        note: str = ""
+
+    seen, header = [], 'User ID;Note;"a, b, c; d"\n'
+    app = shop(collector(Open, seen))
+
+    assert "thousands" in cli("publish shop:app Open", input=f"{header}1.000;;", code=1).stderr
+    cli("publish shop:app Open", input=f"{header}7; x;y")
+
+    app.drain()
+    assert [m.model_dump() for m in seen] == [{"user_id": 7, "note": " x", "a, b, c; d": "y"}]
 
 
 def test_repeats_are_counted_apart(shop, cli):

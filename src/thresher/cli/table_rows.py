@@ -2,11 +2,10 @@
 
 import csv
 import re
-import typing
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from thresher.core.codec import MAX_BODY, Codec, classes
+from thresher.core.codec import MAX_BODY, Codec, shapes
 from thresher.core.codec.fitting import UnknownKey, shown
 from thresher.core.display import counted
 from thresher.core.errors import MessageError
@@ -20,10 +19,13 @@ class TableRows:
         """`start` is what has been read of `text` already, on that `line`."""
         self._start, self._text = start, text
         self._line, self._lines_before = line, line - 1
-        self._name, self._keys = codec.name, codec.keys
+        self._name, self._keys = codec.name, shapes.json_keys(codec.annotation)
+        self._keeps_extras = shapes.keeps_extras(codec.annotation)
         self._ignore_unknown = ignore_unknown
         self._room = MAX_BODY  # of the row that is being read
-        self._delimiter = max(",;\t|", key=start.count)
+        unquoted = re.sub(r'"[^"]*"', '""', start)
+        self._delimiter = max(",;\t|", key=unquoted.count)
+        self._spaced = f"{self._delimiter} " in unquoted
         # Spreadsheets save with semicolons where the comma is the decimal mark, but not only there.
         self.decimal = None if self._delimiter == ";" else "."
 
@@ -52,9 +54,8 @@ class TableRows:
 
     def _rows(self) -> Iterator[list[str]]:
         csv.field_size_limit(MAX_BODY)
-        spaced = f"{self._delimiter} " in self._start
         reader = csv.reader(
-            self._lines(), delimiter=self._delimiter, skipinitialspace=spaced, strict=True
+            self._lines(), delimiter=self._delimiter, skipinitialspace=self._spaced, strict=True
         )
         try:
             for row in reader:
@@ -99,17 +100,19 @@ class TableRows:
     def _key(self, title: str) -> str | None:
         if self._keys is None or title in self._keys:
             return title
-        alike = [key for key in self._keys if _plain(key) == _plain(title)]
+        plain = _plain(title)
+        # Several names may be those of one field.
+        alike = [*{id(k): name for name, k in self._keys.items() if _plain(name) == plain}.values()]
         if len(alike) > 1:
             raise MessageError(
                 f"the column {shown(title)} could be {' or '.join(alike)}. Say which"
             )
-        return alike[0] if alike else None
+        return alike[0] if alike else title if self._keeps_extras else None
 
     def _blanks(self, columns: list[str | None]) -> dict[str, Any]:
         """What an empty cell gives a field that has no default to take."""
         return {
-            name: None if type(None) in typing.get_args(classes.unwrap(key.annotation)) else ""
+            name: None if type(None) in shapes.members(key.annotation) else ""
             for name, key in (self._keys or {}).items()
             if key.required and name in columns
         }

@@ -59,6 +59,8 @@ def check_text(text: str) -> None:
 
 
 def not_json(error: Exception) -> MessageError:
+    if isinstance(error, MessageError):  # the parser's hook has said what is wrong
+        return error
     if isinstance(error, RecursionError):
         return MessageError(f"it is nested too deeply. The limit is {MAX_DEPTH} levels")
     cause = getattr(error, "msg", "a number is too long")

@@ -85,11 +85,6 @@ class Codec:
                     return store(message)
         return record
 
-    @property
-    def keys(self) -> dict[str, classes.Key] | None:
-        """The keys that `read` knows, or None if any may mean something."""
-        return classes.json_keys(self.annotation)
-
     # Each of these waits for its first use, because a model may name one that is defined later.
     @cached_property
     def _reached(self) -> list[type]:

@@ -5,7 +5,6 @@ attrs and pydantic are optional, so each is imported only once one of its classe
 
 import dataclasses
 import ipaddress
-import types
 import typing
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -36,13 +35,6 @@ class Field(NamedTuple):
     takes_self: bool = False
     converter: Any = None
     argument: str | None = None  # its name in `__init__`, for an attrs class
-
-
-class Key(NamedTuple):
-    """A key of a class's JSON object."""
-
-    annotation: Any = Any  # Any too where the class has code of its own that takes the raw value
-    required: bool = False
 
 
 def origin(annotation: Any) -> Any:
@@ -164,25 +156,17 @@ def fill(annotation: Any, arguments: dict[Any, Any]) -> Any:
     return annotation
 
 
-def unwrap(annotation: Any) -> Any:
-    """What an alias, a `NewType` or a qualifier stands for."""
+def unwrap(annotation: Any, opaque: Callable[[Any], bool] | None = None) -> Any:
+    """What an alias, a `NewType` or a qualifier stands for. Metadata that is `opaque` hides it."""
     cls, arguments = origin(annotation), typing.get_args(annotation)
     if type(cls).__name__ == "TypeAliasType":
-        return unwrap(fill(cls.__value__, dict(zip(cls.__type_params__, arguments, strict=False))))
+        filled = fill(cls.__value__, dict(zip(cls.__type_params__, arguments, strict=False)))
+        return unwrap(filled, opaque)
     if isinstance(annotation, typing.NewType):
-        return unwrap(annotation.__supertype__)
+        return unwrap(annotation.__supertype__, opaque)
     if arguments and cls in (typing.Annotated, typing.Final, typing.Required, typing.NotRequired):
-        return unwrap(arguments[0])
+        return Any if opaque and opaque(arguments[1:]) else unwrap(arguments[0], opaque)
     return annotation
-
-
-def members(annotation: Any) -> list[Any]:
-    """What a value of this annotation may be, other than None or unset."""
-    annotation = unwrap(annotation)
-    if origin(annotation) not in (typing.Union, types.UnionType):
-        return [annotation]
-    found = [member for inner in typing.get_args(annotation) for member in members(inner)]
-    return [member for member in found if member not in (type(None), msgspec.UnsetType)]
 
 
 def reached(annotation: Any) -> list[type]:
@@ -247,45 +231,6 @@ def is_object(cls: Any) -> bool:
     if is_struct(cls):
         return not cls.__struct_config__.array_like
     return not getattr(cls, "__pydantic_root_model__", False)
-
-
-@cache
-def json_keys(annotation: Any) -> dict[str, Key] | None:
-    """The keys of its JSON object, or None if any key may mean something."""
-    cls = origin(annotation)
-    if not is_object(cls):
-        return None
-    if is_pydantic(cls):
-        return _pydantic_keys(cls)
-    hints = annotations(annotation)
-    keys = {f.name: Key(Any if f.converter else hints[f.name], f.required) for f in fields(cls)}
-    if is_struct(cls):
-        tag = cls.__struct_config__.tag_field
-        named = dict(zip(cls.__struct_encode_fields__, keys.values(), strict=True))
-        return named | ({tag: Key()} if tag else {})
-    return {name: keys[f.name] for f in fields(cls) for name in (f.name, f.argument) if name}
-
-
-def _pydantic_keys(cls: Any) -> dict[str, Key] | None:
-    config, found = pydantic_config(cls), cls.__pydantic_decorators__
-    validators = [*found.model_validators.values(), *found.root_validators.values()]
-    renames = any(validator.info.mode != "after" for validator in validators)
-    if renames or config.get("extra") == "allow" or getattr(cls, "__pydantic_custom_init__", False):
-        return None
-    validators = [*found.field_validators.values(), *found.validators.values()]
-    raw = {name for v in validators if v.info.mode != "after" for name in v.info.fields}
-    keys = dict.fromkeys(found.computed_fields, Key())  # it writes these, so files have them
-    for name, field in pydantic_fields(cls).items():
-        hooks = {type(extra).__name__ for extra in field.metadata if hasattr(extra, "func")}
-        is_raw = raw & {name, "*"} or hooks - {"AfterValidator", "PlainSerializer"}
-        key = Key(Any if is_raw else field.annotation, field.is_required())
-        alias = field.validation_alias or field.alias or name
-        for choice in getattr(alias, "choices", [alias]):
-            first, *deeper = getattr(choice, "path", [choice])
-            keys[first] = Key() if deeper else key
-        if config.get("populate_by_name") or config.get("validate_by_name"):
-            keys[name] = key
-    return keys
 
 
 def parts(value: Any) -> dict[Any, Any]:

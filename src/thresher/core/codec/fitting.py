@@ -9,34 +9,45 @@ import math
 import re
 import reprlib
 import typing
-from collections import abc
+from collections import Counter, abc
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, datetime, time
 from decimal import Decimal
 from difflib import get_close_matches
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
-from thresher.core.codec import classes
+from thresher.core.codec import classes, shapes
+from thresher.core.codec.classes import origin
 from thresher.core.errors import MessageError, printable
 
-# A fraction stays as it was written, so that a Decimal gets every digit.
-PARSER = json.JSONDecoder(parse_float=Raw, parse_constant=Raw)
 
-_LISTS = (list, set, frozenset, abc.Sequence, abc.Collection, abc.Set, abc.MutableSet)
-_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
-_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
-_WHOLE = re.compile(r"(-?\d+)(\.0+)?")
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise MessageError(f"it has the key {shown(key)} more than once. Keep one")
+    return found
+
+
+# A fraction stays as it was written, so that a Decimal gets every digit.
+PARSER = json.JSONDecoder(parse_float=Raw, parse_constant=Raw, object_pairs_hook=_without_repeats)
+
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_WHOLE = re.compile(r"([-+]?\d+)(\.0+)?")
+_NUMBER = re.compile(r"[-+]?(\d+)([.,]\d*)?")
+# Text for a union takes the first of these that it can be.
 _FORMS = {
     int: "a whole number in plain digits, such as 1234",
-    float: "a number such as 1234.5, with no unit or thousands separator",
     Decimal: "a number such as 1234.5, with no unit or thousands separator",
+    float: "a number such as 1234.5, with no unit or thousands separator",
     bool: "true, false, 1 or 0",
     date: "a date such as 2026-03-01",
     datetime: "a time such as 2026-03-01 09:30",
+    time: "a time of day such as 09:30",
 }
 
 
@@ -49,45 +60,67 @@ class Fitting:
         self._decimal = decimal
 
     def fit(self, given: Any, value: Any, path: str = "$") -> Any:
-        if type(value) is given or value is None or given is Any:
+        if type(value) is given or value is None:
             return value
-        members = classes.members(given)
-        if members == [int, float] or members == [float, int]:
-            whole = isinstance(value, int) or (isinstance(value, str) and value.isdigit())
-            members = [int if whole else float]
-        if len(members) != 1 or type(value) is members[0]:
-            return value
-        annotation = members[0]
-        cls, arguments = classes.origin(annotation), typing.get_args(annotation)
-        if cls is Literal or (isinstance(cls, type) and issubclass(cls, Enum)):
-            options = arguments or [member.value for member in annotation]
-            is_int = all(type(option) is int for option in options)
-            return self._scalar(int, value, path) if is_int else value
-        if cls in _FORMS:
-            return self._scalar(cls, value, path)
-        if not (cls in (tuple, *_LISTS, *_MAPPINGS) or classes.has_fields(cls)):
-            return value
-        if isinstance(value, str) and value.startswith(("[", "{")) and path != "$":
-            with suppress(ValueError):  # as in a table's cell
-                value = PARSER.decode(value)
-        if isinstance(value, dict) and classes.has_fields(cls):
-            return self._object(annotation, value, path)
-        if isinstance(value, dict) and cls in _MAPPINGS and arguments:
-            return {k: self.fit(arguments[1], v, f"{path}[...]") for k, v in value.items()}
-        if isinstance(value, list) and arguments and (cls in _LISTS or arguments[-1] is ...):
-            return [self.fit(arguments[0], v, f"{path}[{n}]") for n, v in enumerate(value)]
-        return value
+        return self._fit(shapes.members(given), value, path)
 
-    def _object(self, annotation: Any, value: dict[str, Any], path: str) -> dict[str, Any]:
-        if (keys := classes.json_keys(annotation)) is None:
+    def _fit(self, members: list[Any], value: Any, path: str) -> Any:
+        if Any in members or type(value) in members:
             return value
+        if isinstance(value, str):
+            if any(_takes_text(member, value) for member in members):
+                return value
+            if value.startswith(("[", "{")) and path != "$" and any(map(_has_parts, members)):
+                with suppress(json.JSONDecodeError):  # as in a table's cell
+                    return self._fit(members, PARSER.decode(value), path)
+        if isinstance(value, dict):
+            return self._object(members, value, path)
+        if isinstance(value, list):
+            return self._array(members, value, path)
+        return self._scalar(members, value, path)
+
+    def _array(self, members: list[Any], value: list[Any], path: str) -> list[Any]:
+        rows = [shapes.items(m, len(value)) for m in members if shapes.is_array(origin(m))]
+        if not rows:
+            return value
+        fitted = []
+        for n, (part, first, *others) in enumerate(zip(value, *rows, strict=True)):
+            given = typing.Union[first, *others] if others else first
+            fitted.append(self.fit(given, part, f"{path}[{n}]"))
+        return fitted
+
+    def _object(self, members: list[Any], value: dict[str, Any], path: str) -> dict[str, Any]:
+        if (annotation := self._meant(members, value)) is None:
+            return value
+        cls = origin(annotation)
+        if shapes.is_mapping(cls):
+            inner = [*typing.get_args(annotation), Any, Any][1]
+            return {key: self.fit(inner, part, f"{path}[...]") for key, part in value.items()}
+        if (keys := shapes.json_keys(annotation)) is None:
+            return value
+        fitted = {}
         if not value.keys() <= keys.keys():
-            self._check_unknown(classes.origin(annotation).__name__, keys, value, path)
-        return {
+            if shapes.keeps_extras(cls):
+                fitted = dict(value)
+            else:
+                self._check_unknown(cls.__name__, keys, value, path)
+        return fitted | {
             name: self.fit(keys[name].annotation, part, f"{path}.{name}")
             for name, part in value.items()
             if name in keys
         }
+
+    def _meant(self, members: list[Any], value: dict[str, Any]) -> Any:
+        """The member that an object is nearest to, or None to leave it to the class."""
+        objects = [m for m in members if shapes.has_keys(origin(m)) or shapes.is_mapping(origin(m))]
+        if len(objects) < 2:
+            return next(iter(objects), None)
+        distances = [_distance(member, value) for member in objects]
+        least = min(distances)
+        is_refused = least.unknown_keys and not self._ignore_unknown  # whichever is meant
+        if distances.count(least) > 1 and not is_refused:
+            return None
+        return objects[distances.index(least)]
 
     def _check_unknown(
         self, name: str, keys: abc.Collection[str], value: dict[str, Any], path: str
@@ -104,21 +137,32 @@ class Fitting:
                 )
         raise UnknownKey(name, unknown[0], keys, "" if path == "$" else f", at `{path}`")
 
-    def _scalar(self, cls: type, value: Any, path: str) -> Any:
-        if isinstance(value, str):
-            text = value.strip()
-            if cls in (int, float, Decimal):
-                text = self._with_point(text, cls, path)
-        elif isinstance(value, Raw) and cls is int:
-            text = bytes(value).decode()
-            return int(whole[1]) if (whole := _WHOLE.fullmatch(text)) else value
-        elif type(value) is int and cls is bool:
-            text = str(value)
-        else:
+    def _scalar(self, members: list[Any], value: Any, path: str) -> Any:
+        kinds = {type(option) for member in members for option in _options(member)}
+        forms = [form for form in _FORMS if form in members or form in kinds]
+        has_fractions = float in forms or Decimal in forms
+        if isinstance(value, Raw) and int in forms and not has_fractions:
+            return int(whole[1]) if (whole := _WHOLE.fullmatch(bytes(value).decode())) else value
+        if type(value) is int and forms == [bool]:
+            return self._text(forms, str(value), value, path)
+        if not (isinstance(value, str) and forms):
             return value
-        with suppress(ValueError, msgspec.ValidationError):
-            return _convert(text, cls)
-        self.advice[path] = f"It is {shown(value)}. Write {_FORMS[cls]}"
+        text = value.strip()
+        if has_fractions and not text.lstrip("+-").isdigit():
+            forms = [form for form in forms if form is not int]
+        return self._text(forms, text, value, path)
+
+    def _text(self, forms: list[Any], text: str, value: Any, path: str) -> Any:
+        for cls in forms:
+            is_number = cls in (int, float, Decimal)
+            given = self._with_point(text, cls, path) if is_number else text
+            with suppress(ValueError, msgspec.ValidationError):
+                return _convert(given, cls)
+        fix = f"Write {_FORMS[forms[0]]}"
+        # pydantic would take a spreadsheet's count of days for seconds since 1970.
+        if forms[0] in (date, datetime) and (n := _NUMBER.fullmatch(text)) and len(n[1]) < 9:
+            raise MessageError(f"`{printable(path)}` is {shown(text)}, a number. {fix}")
+        self.advice[path] = f"It is {shown(value)}. {fix}"
         return value
 
     def _with_point(self, text: str, cls: type, path: str) -> str:
@@ -144,12 +188,54 @@ def shown(value: object) -> str:
     return printable(reprlib.repr(value))
 
 
+def _options(member: Any) -> list[Any]:
+    """The values of a `Literal` or an enum, as JSON has them."""
+    is_enum = isinstance(member, type) and issubclass(member, Enum)
+    options = member if is_enum else typing.get_args(member) if origin(member) is Literal else ()
+    return [option.value if isinstance(option, Enum) else option for option in options]
+
+
+def _has_parts(member: Any) -> bool:
+    cls = origin(member)
+    return shapes.has_keys(cls) or shapes.is_mapping(cls) or shapes.is_array(cls)
+
+
+def _takes_text(member: Any, text: str) -> bool:
+    """Whether the text may be meant as it is."""
+    if member is type(None) or origin(member) in _FORMS:
+        return False
+    return text in options if (options := _options(member)) else not _has_parts(member)
+
+
+class _Distance(NamedTuple):
+    wrong_tags: int = 0
+    missing_keys: int = 0
+    unknown_keys: int = 0
+
+
+def _distance(member: Any, value: dict[str, Any]) -> _Distance:
+    if (keys := shapes.json_keys(member) if shapes.has_keys(origin(member)) else None) is None:
+        return _Distance()
+    given = {name: keys[name] for name in value if name in keys}
+    tags = {name: _options(classes.unwrap(key.annotation)) for name, key in given.items()}
+    required = {id(key) for key in keys.values() if key.required}
+    return _Distance(
+        sum(value[name] not in options for name, options in tags.items() if options),
+        len(required - set(map(id, given.values()))),
+        0 if shapes.keeps_extras(origin(member)) else len(value) - len(given),
+    )
+
+
 def _convert(text: str, cls: Any) -> Any:
-    if cls in (date, datetime):  # msgspec would take a spreadsheet's count of days for seconds
+    if cls in (date, datetime, time):
+        # Only 20260301 is ISO 8601 for sure. 1701011200000 ms would be read as 12 January 1701.
+        if _NUMBER.fullmatch(text) and (len(text) != 8 or cls is time):
+            raise ValueError(text)
         return cls.fromisoformat(text)
     if cls is int:  # a float would lose digits, and a spreadsheet's 1.23457E+11 has lost them
         return int(whole[1] if (whole := _WHOLE.fullmatch(text)) else text)
-    value = msgspec.convert(text, cls, strict=False)
-    if cls is float and not math.isfinite(value):  # it would be written as null
+    if cls is not float:
+        return msgspec.convert(text, cls, strict=False)
+    if not math.isfinite(number := float(text)):  # it would be written as null
         raise ValueError(text)
-    return value
+    return number
