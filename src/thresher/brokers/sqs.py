@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from thresher import brokers
 from thresher.brokers import Outgoing, Record, Refused, SenderOptions, SourceOptions
-from thresher.brokers.common import ID_HEADER, TIMEOUT, extra
+from thresher.brokers.common import GRACE, ID_HEADER, TIMEOUT, extra
 from thresher.brokers.sending import Destination
 from thresher.core.errors import ConfigError, error_text
 from thresher.core.handlers import AnyHandler, KeyFunction
@@ -22,12 +22,14 @@ from thresher.core.keys import encode_key
 with extra("sqs"):
     import boto3
     from botocore.config import Config
-    from botocore.exceptions import ClientError
+    from botocore.exceptions import ClientError, HTTPClientError
 
 CONNECTIONS = 10
 # SQS takes whole seconds. A longer poll would save requests, but hold up a worker that is stopping.
 LONG_POLL = 1
 FILL_TIME = 0.5  # after this a fetch asks for no more, since its first records are getting old
+FETCH_BYTES = 16 * 2**20
+FIRST_PAUSE = 0.05  # before a delete is made again
 
 # These limits are SQS's own.
 MAX_ENTRIES = 10
@@ -37,10 +39,12 @@ MAX_VISIBILITY = 12 * 3600
 
 _QUEUE_URL = re.compile(r"https?://[\w.:\[\]-]+(/[\w.-]+)*/[\w-]+(\.fifo)?", re.ASCII)
 _AWS_HOST = re.compile(r"(?:^|\.)sqs(?:-fips)?\.([a-z0-9-]+)\.(vpce\.)?(?:amazonaws\.com|api\.aws)")
+_OLDER_HOST = re.compile(r"(?:([a-z0-9-]+)\.)?queue\.amazonaws\.com(\.cn)?")
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _ATTRIBUTE_NAME = re.compile(r"(?!aws\.|amazon\.)(?=.{1,256}$)[\w-]+(\.[\w-]+)*", re.ASCII | re.I)
 _GROUP_ID = re.compile(r"[!-~]{1,128}")
 _BAD_MESSAGE = ("InvalidParameterValue", "InvalidMessageContents", "BatchRequestTooLong")
+_BAD_LOGIN = re.compile("Signature|Token|UnrecognizedClient")
 _COUNTS = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
 
 # Clients may be shared between threads, but the session that makes them may not.
@@ -106,7 +110,9 @@ def _connect(queue_url: str, client: Mapping[str, Any]) -> Any:
     parts = urlsplit(queue_url)
     aws = _AWS_HOST.search(parts.netloc)
     settings: dict[str, Any] = {"region_name": aws[1]} if aws else {}
-    if not parts.netloc.startswith("sqs.") or not aws:  # otherwise boto3's own settings choose
+    if older := _OLDER_HOST.fullmatch(parts.netloc):
+        settings["region_name"] = older[1] or "us-east-1"
+    elif not parts.netloc.startswith("sqs.") or not aws:  # otherwise boto3's own settings choose
         settings["endpoint_url"] = f"{parts.scheme}://{parts.netloc}"
     config = Config(
         connect_timeout=TIMEOUT,
@@ -117,6 +123,26 @@ def _connect(queue_url: str, client: Mapping[str, Any]) -> Any:
     settings |= {**client, "config": config.merge(client.get("config") or Config())}
     with _session_lock:
         return _session().client("sqs", **settings)
+
+
+def _call(operation: Callable[..., Any], **request: Any) -> Any:
+    """Two errors quote the request's headers, and with them a session token."""
+    try:
+        return operation(**request)
+    except ClientError as error:
+        if not _BAD_LOGIN.search(_code(error)):
+            raise
+        cause = error_text(error).partition("\n")[0]
+    except HTTPClientError as error:
+        if "Invalid header value" not in str(error):
+            raise
+        cause = "They hold a line end. Remove it."
+    _session.cache_clear()  # it would never read a file of credentials again
+    raise PermissionError(f"The credentials are refused. {cause}")
+
+
+def _code(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code")).removesuffix("Exception")
 
 
 def _tens(count: int) -> list[range]:
@@ -155,9 +181,8 @@ class _Reader:
             [{"Id": str(n), "ReceiptHandle": handles[n]} for n in ten]
             for ten in _tens(len(handles))
         ]
-        for reply in self._pool.map(self._delete, requests):
-            for failure in reply.get("Failed", ()):
-                raise _entry_error(failure, "DeleteMessageBatch")
+        if refused := [one for ten in self._pool.map(self._delete, requests) for one in ten]:
+            raise _entry_error(refused[0], "DeleteMessageBatch")
 
     def caught_up(self) -> bool:
         """A queue has no end to read to, and its counts lag, so neither sign is trusted alone."""
@@ -175,8 +200,10 @@ class _Reader:
         A FIFO group is in one answer at most, so the order of the answers does not matter.
         """
         until, width = time.monotonic() + FILL_TIME, 1
-        while (had := len(self._fetched)) < limit and time.monotonic() < until:
-            asked = min(limit - had, width * MAX_ENTRIES)
+        while time.monotonic() < until:
+            had, size = len(self._fetched), sum(len(m["Body"]) for m in self._fetched.values())
+            room = min(limit, FETCH_BYTES * had // max(size, 1)) - had
+            asked = max(0, min(room, width * MAX_ENTRIES))
             answers = [self._pool.submit(self._receive, len(ten), 0) for ten in _tens(asked)]
             for answer in answers:
                 # Keep what the others brought. If the trouble lasts, the next request raises.
@@ -190,7 +217,8 @@ class _Reader:
         self._fetched |= {message["MessageId"]: message for message in messages}
 
     def _receive(self, count: int, seconds: int) -> list[Any]:
-        reply = self._sqs.receive_message(
+        reply = _call(
+            self._sqs.receive_message,
             QueueUrl=self._url,
             MaxNumberOfMessages=count,
             WaitTimeSeconds=seconds,
@@ -200,11 +228,28 @@ class _Reader:
         )
         return list(reply.get("Messages", ()))
 
-    def _delete(self, entries: list[dict[str, str]]) -> Any:
-        return self._sqs.delete_message_batch(QueueUrl=self._url, Entries=entries)
+    def _delete(self, entries: list[dict[str, str]]) -> list[Any]:
+        """The failures that will not pass, such as that of a handle that has expired.
+
+        Others are tried again, since a record that stays holds its FIFO group back for a lease.
+        """
+        until, pause, refused = time.monotonic() + GRACE, FIRST_PAUSE, []
+        while True:
+            try:
+                reply = _call(self._sqs.delete_message_batch, QueueUrl=self._url, Entries=entries)
+                refused += [one for one in reply.get("Failed", ()) if one["SenderFault"]]
+                passing = {one["Id"]: one for one in reply.get("Failed", ()) if one not in refused}
+                if not (entries := [entry for entry in entries if entry["Id"] in passing]):
+                    return refused
+                raise _entry_error(passing[entries[0]["Id"]], "DeleteMessageBatch")
+            except Exception:
+                if time.monotonic() + pause > until:
+                    raise
+            time.sleep(pause)
+            pause *= 2
 
     def _count(self) -> int:
-        reply = self._sqs.get_queue_attributes(QueueUrl=self._url, AttributeNames=_COUNTS)
+        reply = _call(self._sqs.get_queue_attributes, QueueUrl=self._url, AttributeNames=_COUNTS)
         return sum(int(reply["Attributes"][name]) for name in _COUNTS)
 
 
@@ -253,13 +298,17 @@ class _Writer:
                 queues.setdefault(self._folder + message.to, []).append(entry)
             except Exception as error:
                 results[at] = Refused(error_text(error))
+        away: dict[Any, Exception] = {}  # by client
         requests = [
-            (self._client_for(url), url, entries)
+            (self._client_for(url), url, entries, away)
             for url, listed in queues.items()
             for entries in _requests(listed)
         ]
         for answers in self._pool.map(lambda request: _send(*request), requests):
             results |= answers
+        # Raising has all of them sent again, and a standard queue would keep both copies.
+        if away and None not in results.values():
+            raise next(iter(away.values()))
         return [results[at] for at in range(len(messages))]
 
     def close(self) -> None:
@@ -333,11 +382,19 @@ def _requests(entries: list[_Entry]) -> Iterator[list[_Entry]]:
     yield request
 
 
-def _send(sqs: Any, url: str, entries: list[_Entry]) -> dict[int, Exception | None]:
+def _send(
+    sqs: Any, url: str, entries: list[_Entry], away: dict[Any, Exception]
+) -> dict[int, Exception | None]:
+    """A host that is `away` is not asked again, or each request would wait out its timeout."""
+    if sqs in away:
+        return {entry.at: away[sqs] for entry in entries}
     try:
-        reply = sqs.send_message_batch(QueueUrl=url, Entries=[entry.fields for entry in entries])
-    except ClientError as error:  # SQS has answered. Any other error means that it is away.
+        reply = _call(sqs.send_message_batch, QueueUrl=url, Entries=[e.fields for e in entries])
+    except ClientError as error:  # SQS has answered
         return {entry.at: _verdict(error, shared=len(entries) > 1) for entry in entries}
+    except Exception as error:
+        away[sqs] = error
+        return {entry.at: error for entry in entries}
     results: dict[int, Exception | None] = {int(e["Id"]): None for e in reply.get("Successful", ())}
     for failure in reply.get("Failed", ()):
         results[int(failure["Id"])] = _verdict(_entry_error(failure, "SendMessageBatch"), False)
@@ -345,5 +402,5 @@ def _send(sqs: Any, url: str, entries: list[_Entry]) -> dict[int, Exception | No
 
 
 def _verdict(error: Any, shared: bool) -> Exception:
-    is_bad = error.response["Error"].get("Code", "").endswith(_BAD_MESSAGE)
+    is_bad = _code(error).endswith(_BAD_MESSAGE)
     return Refused(error_text(error), shared) if is_bad else error
