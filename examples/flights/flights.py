@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 import thresher
 
@@ -83,10 +83,10 @@ def run(database: Path) -> str:
     app = thresher.App([load, track, index], store=f"sqlite:///{database}", middleware=[count])
     with closing(app), ThreadPoolExecutor() as threads:
         app.publish_many(flights, bundle=thresher.Bundle("january", then=Imported()))
-        draining = threads.submit(
-            app.drain, give_up=True
-        )  # a one-off load: what fails alone is dead
-        with Progress(console=Console(stderr=True)) as bars:
+        # A one-off load, so what fails alone is dead.
+        draining = threads.submit(app.drain, give_up=True)
+        columns = "{task.description}", BarColumn(), MofNCompleteColumn()  # neither bar ever fills
+        with Progress(*columns, console=Console(stderr=True)) as bars:
             tasks = bars.add_task("handled"), bars.add_task("dead")
 
             def draw(bundle):
