@@ -104,6 +104,17 @@ def test_a_pause_fails_the_check_only_past_max_age(shop, cli, clock):
     assert "waited 10 min" in cli("status shop:app --check --max-age 9m", code=1).stderr
 
 
+def test_the_check_wants_no_worker_for_a_paused_tenants_messages(shop, cli):
+    app = shop(Desk().handler())
+    app.publish(Order(1), tenant="a")
+    app.publish(Order(2), tenant="b", delay=3_600)
+    cli("pause shop:app ship --tenant a")
+    cli("status shop:app --check")
+
+    app.publish(Order(3), tenant="b")
+    assert "has messages and no live worker" in cli("status shop:app --check", code=1).stderr
+
+
 def test_a_stranded_queue_is_named_and_fails_the_check(shop, cli):
     shop(Desk().handler("old")).publish(Order(1))
     shop(Desk().handler("new"))

@@ -41,13 +41,14 @@ class Facts(NamedTuple):
     now: float
     counts: Counter[str]  # of messages, by state
     oldest_age: float | None
+    has_work: bool  # a message is due, and its tenant is not paused by hand
     health: Health  # the handler's own
     scopes: Sequence[ScopeStatus]  # all that are in trouble, the worst first
     phases: Sequence[Phase]  # of its live workers
     others_have_workers: bool
     running: Sequence[Running]
     behind_calls: int  # waiting messages whose key is in a call that has run for a minute
-    behind_keys: int  # waiting messages whose key is in a retry, a suspect or a deferred batch
+    behind_retries: int  # waiting messages whose key is in a retry, a suspect or a deferred batch
     next_retry: float | None
     backoff: float | None  # when the first of its scopes that back off may be called again
     deferred: tuple[float, float] | None  # since when the first is, and when the next comes back
@@ -196,12 +197,12 @@ def _which(scopes: Sequence[ScopeStatus]) -> str:
 def _no_worker(facts: Facts) -> Iterator[tuple[Finding, bool]]:
     """Each of these three gives a finding, and whether the queue has stalled for it."""
     is_paused = any(scope.is_pause_by_hand and scope.tenant is None for scope in facts.scopes)
-    is_wanted = facts.oldest_age is not None or facts.others_have_workers
+    is_wanted = facts.has_work or facts.others_have_workers
     if is_wanted and not is_paused and ATTENDING.isdisjoint(facts.phases):
         title = "has no live worker, though other queues have"
         if facts.phases:
             title = "has no worker that takes new messages"
-        elif facts.oldest_age is not None:
+        elif facts.has_work:
             title = "has messages and no live worker"
         finding = Finding(
             "no_worker", "Start one with `thresher run`.", None, "fault", f"{facts.name} {title}"
@@ -244,8 +245,8 @@ def _late_schedules(facts: Facts) -> Iterator[tuple[Finding, bool]]:
 
 
 def _notes(facts: Facts, handler: AnyHandler) -> Iterator[Finding]:
-    waiting, retrying, behind = facts.counts["waiting"], facts.counts["retrying"], facts.behind_keys
-    if behind:
+    waiting, retrying = facts.counts["waiting"], facts.counts["retrying"]
+    if behind := facts.behind_retries:
         some = f"All {waiting:,}" if behind >= waiting > 1 else f"{behind:,}"
         detail = (
             f"{some} of the waiting messages must follow an older one of the same key, which is "

@@ -9,8 +9,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from thresher.core.handlers import AnyHandler
-from thresher.core.keys import describe_scope
-from thresher.core.policy.state import FOREVER, WELL
+from thresher.core.keys import decode_scope, describe_scope
+from thresher.core.policy.state import FOREVER, WELL, Health
 from thresher.core.schedules import Timer
 from thresher.core.times import to_datetime
 from thresher.stores.admin import timings
@@ -106,34 +106,49 @@ def read_status(database: Database, setup: Setup, most_scopes: int | None) -> St
     with database.read() as tx:
         now, (counts, oldest) = tx.now, _counts(tx, handlers)
         healths, failed = read_trouble(tx, setup.redacts)
-        workers, running, behind_calls = _workers(tx), _running(tx), _behind_long_calls(tx)
-        behind_keys = dict[str, int](tx.run("behind_keys"))
+        workers, running, in_long_calls = _workers(tx), _running(tx), _in_long_calls(tx)
+        behind_calls = dict[str, int](tx.run("behind_calls", seqs=in_long_calls))
+        behind_retries = dict[str, int](tx.run("behind_retries", seqs=in_long_calls))
         next_retry = dict[str, float](tx.run("next_retries"))
         deferred = {queue: (since, due) for queue, since, due in tx.run("deferrals")}
         sources, timed = read_sources(tx, setup.feeds), timings.recent(tx)
         schedules = read_schedules(tx, setup.timers, setup.redacts)
+        wholes = {queue: healths[queue].get(None, WELL) for queue in counts}
+        with_work = _not_paused(tx, {queue: wholes[queue] for queue in oldest})
     with database.read_indexed() as tx:  # it uses the workers' statements, which need their indexes
         waits = read_waits(tx, handlers, schedules)
-    phases = {queue: [worker.phase for worker in workers[queue]] for queue in counts}
-    has_workers = any(Phase.WORKING in phases[queue] for queue in handlers)
+    has_workers = any(one.phase is Phase.WORKING for queue in handlers for one in workers[queue])
     for queue, count in counts.items():
-        handler, whole = handlers.get(queue), healths[queue].get(None, WELL)
+        handler, whole = handlers.get(queue), wholes[queue]
         scopes = troubled(queue, healths[queue], failed[queue], handler, setup.max_attempts, now)
-        age = now - oldest[queue] if queue in oldest else None
-        backoff = min(
-            (h.next_try for h in healths[queue].values() if h.next_try > now), default=None
+        backoffs = (one.next_try for one in healths[queue].values() if one.next_try > now)
+        facts = Facts(
+            name=queue,
+            handler=handler,
+            now=now,
+            counts=count,
+            oldest_age=now - oldest[queue] if queue in oldest else None,
+            has_work=queue in with_work,
+            health=whole,
+            scopes=scopes,
+            phases=[worker.phase for worker in workers[queue]],
+            others_have_workers=has_workers,
+            running=running[queue],
+            behind_calls=int(behind_calls.get(queue, 0)),
+            behind_retries=int(behind_retries.get(queue, 0)),
+            next_retry=next_retry.get(queue),
+            backoff=min(backoffs, default=None),
+            deferred=deferred.get(queue),
+            call_time=timed.get((queue, "call")),
+            schedules=[one for one in schedules if queue in one.handlers or not one.handlers],
+            waits=waits[queue],
         )
-        state, findings = account(Facts(
-            queue, handler, now, count, age, whole, scopes, phases[queue], has_workers,
-            running[queue], behind_calls.get(queue, 0), int(behind_keys.get(queue, 0)),
-            next_retry.get(queue), backoff, deferred.get(queue), timed.get((queue, "call")),
-            [one for one in schedules if queue in one.handlers or not one.handlers], waits[queue],
-        ))  # fmt: skip
+        state, findings = account(facts)
         trouble = [scope for scope in scopes if handler and not scope.is_pause_by_hand]
         queues[queue] = QueueStatus(
             **{name: count[name] for name in _COUNTED},
             suspects=sum(scope.suspects for scope in failed[queue].values()),
-            oldest_age=age,
+            oldest_age=facts.oldest_age,
             last_error=whole.error,
             state=state,
             reason=_reason(state, findings),
@@ -151,7 +166,7 @@ def read_status(database: Database, setup: Setup, most_scopes: int | None) -> St
             unattended=any(finding.cause == "no_worker" for finding in findings),
             deferred_since=to_datetime(deferred[queue][0]) if queue in deferred else None,
             account=tuple(findings),
-            call_time=timed.get((queue, "call")),
+            call_time=facts.call_time,
             wait_time=timed.get((queue, "wait")),
         )
     return Status(to_datetime(now), queues, schedules)
@@ -219,8 +234,14 @@ def _running(tx: Transaction) -> dict[str, list[Running]]:
     return running
 
 
-def _behind_long_calls(tx: Transaction) -> dict[str, int]:
-    seqs: dict[str, list[int]] = defaultdict(list)
-    for queue, calls in tx.run("old_leases", age=STALLED_AFTER):
-        seqs[queue] += [seq for batch in decode_calls(calls) for seq in batch.members]
-    return {queue: int(tx.run("behind_rows", seqs=held)[0][0]) for queue, held in seqs.items()}
+def _in_long_calls(tx: Transaction) -> list[int]:
+    leased = [decode_calls(calls) for (calls,) in tx.run("old_leases", age=STALLED_AFTER)]
+    return [seq for calls in leased for batch in calls for seq in batch.members]
+
+
+def _not_paused(tx: Transaction, healths: Mapping[str, Health]) -> set[str]:
+    """Of queues that have due messages, those where any is not a paused tenant's."""
+    pausing = [queue for queue, health in healths.items() if health.paused_tenants]
+    due = tx.run("due_scopes", queues=pausing) if pausing else []
+    free = {q for q, scope in due if decode_scope(scope)[0] not in healths[q].paused_tenants}
+    return free | (healths.keys() - pausing)

@@ -62,19 +62,7 @@ WHERE queue = :queue AND deferred IS NOT NULL AND due_at > NOW() ORDER BY due_at
 SELECT queue, began_at, members, call_count, {is_alive} FROM thresher_leases
 
 -- name: old_leases
-SELECT queue, calls FROM thresher_leases WHERE began_at <= NOW() - :age AND {is_alive}
-
--- name: behind_rows
-SELECT coalesce(sum((
-    SELECT count(*) FROM thresher_messages AS m
-    WHERE m.queue = held.queue AND m.scope = held.scope AND length(m.key) > 0 AND m.key = held.key
-        AND m.state || '' IN ('ready', 'blocked') AND m.seq NOT IN SET_OF(
-            SELECT CAST(value AS bigint) FROM EACH(:seqs)
-)
-)), 0) FROM (
-    SELECT DISTINCT queue, scope, key FROM thresher_messages
-    WHERE seq IN INTS(:seqs) AND key IS NOT NULL
-) AS held
+SELECT calls FROM thresher_leases WHERE began_at <= NOW() - :age AND {is_alive}
 
 -- name: next_retries
 SELECT queue, min(due_at) FROM (
@@ -83,18 +71,32 @@ SELECT queue, min(due_at) FROM (
     SELECT queue, wake_at FROM thresher_messages WHERE wake_at IS NOT NULL AND state = 'held'
 ) AS put_off GROUP BY queue
 
--- name: behind_keys
+-- name: count_behind_held
+-- By queue, the waiting rows of the keys in `held`. The rows of long calls, `:seqs`, do not wait.
 SELECT held.queue, sum((
     SELECT count(*) FROM thresher_messages AS m
     WHERE m.queue = held.queue AND m.scope = held.scope AND length(m.key) > 0 AND m.key = held.key
-        AND m.state || '' IN ('ready', 'blocked')
-)) FROM (
-    SELECT DISTINCT queue, scope, key FROM thresher_messages WHERE state = 'held' AND key IS NOT NULL
-) AS held
-WHERE EXISTS (SELECT 1 FROM thresher_batches WHERE queue = held.queue)
-    OR EXISTS (SELECT 1 FROM thresher_messages
-        WHERE queue = held.queue AND wake_at IS NOT NULL AND state = 'held')
-GROUP BY held.queue
+        AND m.state || '' IN ('ready', 'blocked') AND m.seq NOT IN SET_OF(
+            SELECT CAST(value AS bigint) FROM EACH(:seqs)
+)
+)) FROM held GROUP BY held.queue
+
+-- name: keys_of_rows
+SELECT DISTINCT queue, scope, key FROM thresher_messages AS m WHERE key IS NOT NULL
+
+-- name: behind_calls
+WITH held AS ({keys_of_rows} AND seq IN INTS(:seqs)) {count_behind_held}
+
+-- name: behind_retries
+WITH held AS (SELECT * FROM ({keys_of_rows} AND state = 'held') AS k
+    WHERE EXISTS (SELECT 1 FROM thresher_batches WHERE queue = k.queue)
+        OR EXISTS (SELECT 1 FROM thresher_messages
+            WHERE queue = k.queue AND wake_at IS NOT NULL AND state = 'held')
+) {count_behind_held}
+
+-- name: due_scopes
+SELECT DISTINCT queue, scope FROM thresher_messages AS m
+WHERE queue IN TEXTS(:queues) AND (state <> 'scheduled' OR wake_at <= NOW()) AND NOT ({is_deferred})
 
 -- name: workers
 SELECT id, host, pid, queues, started_at, seen_at, phase FROM thresher_workers
