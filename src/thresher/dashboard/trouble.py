@@ -6,14 +6,12 @@ from thresher.stores.admin.status import QueueStatus
 
 def labels(queue: QueueStatus) -> list[str]:
     """Its states, the worst first. A queue that is down and paused has both."""
-    states = {scope.state for scope in queue.scopes}
-    if queue.state == "stranded" or not states:
-        return [queue.state]
-    found: list[str] = [state for state in ("down", "degraded") if state in states]
-    if paused := [scope for scope in queue.scopes if scope.state == "paused"]:
-        is_whole = any(not scope.scope and scope.tenant is None for scope in paused)
-        found.append("paused" if is_whole else "partly paused")
-    return found
+    causes = {finding.cause for finding in queue.account}
+    found: list[str] = [state for state in ("down", "degraded", "paused") if state in causes]
+    wholes = [scope.state for scope in queue.scopes if not scope.scope and scope.tenant is None]
+    if "paused" in found and "paused" not in wholes:
+        found[-1] = "partly paused"
+    return found or [queue.state]
 
 
 def urgency(queue: QueueStatus) -> tuple[int, int]:
