@@ -16,7 +16,9 @@ from thresher.cli.selection import (
     confirm,
     dry_run_option,
     error_type_option,
+    limit_option,
     print_in_full,
+    print_some,
     select,
     show_each,
     with_progress,
@@ -49,12 +51,7 @@ def _select(**selection: Any) -> tuple[App, Filters]:
 
 
 @_command("list")
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 10_000),
-    default=10,
-    help="How many of the newest to list (10).",
-)
+@limit_option("newest")
 def list_letters(as_json: bool, limit: int, **selection: Any) -> None:
     """Count the dead letters by error, and list the newest."""
     app, filters = _select(**selection)
@@ -69,18 +66,12 @@ def list_letters(as_json: bool, limit: int, **selection: Any) -> None:
     if not groups:
         click.echo("No dead letters match." if filters else "No dead letters.")
         return
-    screen = console()
     _print_groups(app, groups)
-    if newest:
-        rows = table("Id", "Handler", "Tenant", "Error")
-        rows.columns[0].no_wrap = True  # it is there to be copied
-        for letter in newest:
-            error = f"{letter.error_type}: {letter.error}"
-            rows.add_row(
-                *map(cell, (letter.id, letter.handler, letter.tenant)), cell(error, "", 120)
-            )
-        screen.print(f"\nThe newest {len(newest):,} of {total:,}:\n")
-        screen.print(rows)
+    rows = table("Id", "Handler", "Tenant", "Error")
+    for letter in newest:
+        error = f"{letter.error_type}: {letter.error}"
+        rows.add_row(*map(cell, (letter.id, letter.handler, letter.tenant)), cell(error, "", 120))
+    print_some(rows, "newest", total)
 
 
 def _plain(group: Group) -> dict[str, object]:

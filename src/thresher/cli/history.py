@@ -7,7 +7,7 @@ import click
 
 from thresher.app import App
 from thresher.cli.output import cell, console, table, to_json
-from thresher.cli.selection import commands, filter_option, select
+from thresher.cli.selection import commands, filter_option, limit_option, print_some, select
 from thresher.core.display import counted, span, stamp
 from thresher.core.endings import Ended, Fate
 from thresher.core.keys import show_key
@@ -40,12 +40,7 @@ _command = commands(
 
 
 @_command("list")
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 1_000_000),
-    default=10,
-    help="How many of the newest to list (10).",
-)
+@limit_option("newest", 1_000_000)
 def list_ended(as_json: bool, limit: int, **selection: Any) -> None:
     """Count the ended messages by handler and fate, and list the newest."""
     app, filters = select(**selection)
@@ -53,15 +48,8 @@ def list_ended(as_json: bool, limit: int, **selection: Any) -> None:
     newest = list(islice(found(app.runtime, filters, newest_first=True), limit))
     if as_json:
         plain = [{"handler": h, "fate": fate, "count": n} for (h, fate), n in groups.most_common()]
-        click.echo(
-            to_json(
-                {
-                    "count": groups.total(),
-                    "groups": plain,
-                    "messages": [one.ended for one in newest],
-                }
-            )
-        )
+        listed = [one.ended for one in newest]
+        click.echo(to_json({"count": groups.total(), "groups": plain, "messages": listed}))
         return
     if not groups:
         is_off = not app.runtime.recording.history
@@ -74,20 +62,10 @@ def list_ended(as_json: bool, limit: int, **selection: Any) -> None:
     rows = table(
         "Id", "Handler", "Tenant", "Key", "Fate", "Ended", "Attempts", numbers=["Attempts"]
     )
-    rows.columns[0].no_wrap = True  # it is there to be copied
     for ended, key, _ in newest:
-        texts = (
-            ended.id,
-            ended.handler,
-            ended.tenant,
-            show_key(key),
-            ended.fate,
-            stamp(ended.ended_at),
-        )
-        rows.add_row(*map(cell, texts), cell(ended.attempts))
-    if newest:
-        console().print(f"\nThe newest {len(newest):,} of {groups.total():,}:\n")
-        console().print(rows)
+        texts = (ended.id, ended.handler, ended.tenant, show_key(key), ended.fate)
+        rows.add_row(*map(cell, texts), cell(stamp(ended.ended_at)), cell(ended.attempts))
+    print_some(rows, "newest", groups.total())
 
 
 def sentences(app: App, ids: list[str] | None) -> list[str]:

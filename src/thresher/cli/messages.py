@@ -19,7 +19,9 @@ from thresher.cli.selection import (
     dry_run_option,
     error_type_option,
     filter_option,
+    limit_option,
     print_in_full,
+    print_some,
     select,
     show_each,
     with_progress,
@@ -55,12 +57,7 @@ def _select(suspect: bool, **selection: Any) -> tuple[App, Any]:
 
 
 @_command("list")
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 10_000),
-    default=10,
-    help="How many of the oldest to list (10).",
-)
+@limit_option("oldest")
 def list_messages(as_json: bool, limit: int, **selection: Any) -> None:
     """Count the pending messages by state and error, and list the oldest."""
     app, filters = _select(**selection)
@@ -78,18 +75,15 @@ def list_messages(as_json: bool, limit: int, **selection: Any) -> None:
         click.echo("No pending messages match." if checked(filters) else "No pending messages.")
         return
     _print_groups(groups)
-    if oldest:
-        rows, now = table("Id", "Handler", "Tenant", "State", "Next try", "Error"), _now(app)
-        rows.columns[0].no_wrap = True  # it is there to be copied
-        for one in oldest:
-            rows.add_row(
-                *map(cell, (one["id"], one["handler"], one["tenant"])),
-                cell("suspect" if one["suspect"] else one["state"]),
-                cell(one["next_try"] and due(one["next_try"], now)),
-                cell(_error(one["error_type"], one["error"]), limit=120),
-            )
-        console().print(f"\nThe oldest {len(oldest):,} of {total:,}:\n")
-        console().print(rows)
+    rows, now = table("Id", "Handler", "Tenant", "State", "Next try", "Error"), _now(app)
+    for one in oldest:
+        rows.add_row(
+            *map(cell, (one["id"], one["handler"], one["tenant"])),
+            cell("suspect" if one["suspect"] else one["state"]),
+            cell(one["next_try"] and due(one["next_try"], now)),
+            cell(_error(one["error_type"], one["error"]), limit=120),
+        )
+    print_some(rows, "oldest", total)
 
 
 def _print_groups(groups: list[Group]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
 
 from thresher.app import App
@@ -40,6 +41,11 @@ filter_option = partial(click.option, multiple=True, callback=_once)
 error_type_option = filter_option(
     "--error-type", type=text, help="Only this class of error, as in KeyError."
 )
+
+
+def limit_option(which: str, most: int = 10_000) -> Callable[[Function], Function]:
+    help = f"How many of the {which} to list (10)."
+    return click.option("--limit", type=click.IntRange(0, most), default=10, help=help)
 
 
 def commands(
@@ -100,6 +106,14 @@ def with_progress(description: str, total: int, steps: Iterator[int]) -> int:
             done += count
             update(completed=done)
     return done
+
+
+def print_some(rows: Table, which: str, total: int) -> None:
+    """A table of a few messages, whose first column has their ids."""
+    if rows.row_count:
+        rows.columns[0].no_wrap = True  # it is there to be copied
+        console().print(f"\nThe {which} {rows.row_count:,} of {total:,}:\n")
+        console().print(rows)
 
 
 def show_each(

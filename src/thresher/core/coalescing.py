@@ -16,7 +16,6 @@ from thresher.core.messages import Hold, Row
 from thresher.core.versions import by_version, is_outdated
 
 _key, _size, _expiry = attrgetter("key"), attrgetter("size"), attrgetter("expires_at")
-_hold = attrgetter("hold")
 _ordered, _handled_version = attrgetter("ordered"), attrgetter("handled_version")
 
 

@@ -36,7 +36,7 @@ def plan(scope: Scope, queue: Health, policy: Policy, now: float) -> NextCall | 
     only_new = scope.resume_at is None and scope.suspect_at is None and scope.oldest is not None
     held = queue.run.since or queue.throttle or paused_until
     if only_new and not held and scope.health == WELL:
-        return NextCall(ripe_at(scope, policy, now), Kind.FRESH)
+        return NextCall(ripe_at(scope, policy), Kind.FRESH)
     due = _due(scope, policy, now)
     calls = [NextCall(due[kind], kind) for kind in _order(scope, queue, policy, now) if kind in due]
     for health in (scope.health, queue):
@@ -65,7 +65,7 @@ def flows_freely(scope: Scope, queue: Health, policy: Policy, now: float) -> boo
     return not (paced or other_is_due) and health.last_kind is Kind.FRESH
 
 
-def ripe_at(scope: Scope, policy: Policy, now: float) -> float:
+def ripe_at(scope: Scope, policy: Policy) -> float:
     """When the scope's ready rows have waited long enough."""
     assert scope.oldest is not None
     handler = policy.handler
@@ -103,7 +103,7 @@ def _due(scope: Scope, policy: Policy, now: float) -> dict[Kind, float]:
     """When each kind of call that the scope has is due, the breaker aside."""
     run, mode, due = scope.health.run, policy.mode, {}
     if scope.oldest is not None:
-        due[Kind.FRESH] = due[Kind.CANARY] = ripe_at(scope, policy, now)
+        due[Kind.FRESH] = due[Kind.CANARY] = ripe_at(scope, policy)
         # A probe tells more than further new batches that fail, so those come ever later.
         excess = min(run.failures, breaker.FREE_FAILURES) - 1 - policy.handler.concurrency
         if run.since and run.since <= now and excess > 0 and policy.patient:

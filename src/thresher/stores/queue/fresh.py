@@ -81,7 +81,7 @@ def ripe(
         return formed, builder.ripe_at or math.inf
     for count, batch in islice(enumerate(formed), sure, None):
         oldest = min(batch.rows, key=position).arrived_at(now)
-        at = pacing.ripe_at(replace(scope, oldest=oldest, full=builder.open_is_full), policy, now)
+        at = pacing.ripe_at(replace(scope, oldest=oldest, full=builder.open_is_full), policy)
         if at > now:
             return formed[:count], at
     return formed, math.inf

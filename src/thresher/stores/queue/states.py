@@ -22,7 +22,8 @@
 | held      | is in a stored batch, a lease, or a retry  | that ends, or gives it back        |
 
 Most rows go straight from `ready` to removed, because a new lease does not write to its rows: see
-`leases`. `keys` decides when to block and unblock. All but publishing holds the queue's lock.
+`leases`. `keys` decides when to block and unblock. Every step holds the queue's lock, but for
+publishing, and for what a handler's own transaction removes.
 """
 
 from collections.abc import Callable, Iterable, Mapping
