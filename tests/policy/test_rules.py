@@ -45,9 +45,7 @@ def batch(count, **fields):
 
 def lease(batch, scope=WELL, queue=WELL, kind=Kind.RESUME):
     seqs = [seq for item in batch.items[: batch.count] for seq in item]
-    rows = [
-        Row(n, 0, str(n), "Job", *[None] * 5, 0, None, 0, None, None, None, 2, b"{}") for n in seqs
-    ]
+    rows = [Row(n, 0, str(n), "Job", 0, 0, b"{}", 2) for n in seqs]
     return Lease("id", "work", "", kind, batch, rows, {}, NOW, scope, queue)
 
 

@@ -10,6 +10,7 @@ from thresher.core.sources import Source
 from thresher.stores.queue.exchange import exchange
 from thresher.stores.queue.leases import renew
 from thresher.stores.queue.room import Claimant, Leased, Room, Turn
+from thresher.stores.queue.rows import Reader
 from thresher.stores.sources import intake as sources
 
 HOSTILE = "<script>alert(1)</script> [bold]x[/nope] :smile: \x1b[2J\x9b31m\u202e\r{{7*7}}"
@@ -78,5 +79,5 @@ def lease(app, name="ship"):
     """Begin a call, as a worker that then goes silent."""
     policy = app.runtime.worker_context(Mode(draining=True)).policy(app.handlers[name])
     with exchange(app.runtime.database, policy, Claimant("silent", 30, Random(0)), []) as opened:
-        [answer] = opened.claim(Turn(0, {"": FRONT}, 1), Room(1))
+        [answer] = opened.claim(Turn(0, {"": FRONT}, 1), Room(1), Reader(policy.handler))
     return answer.leases[0] if isinstance(answer, Leased) else None

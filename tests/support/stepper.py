@@ -148,10 +148,10 @@ class _Charged:
         self._spend(PER_STATEMENT)
         self._tx.send_many(name, records)
 
-    def send_each(self, *arguments, **where):
+    def run_each(self, *arguments, **where):
         self._spend(PER_STATEMENT)
-        pending = self._tx.send_each(*arguments, **where)
-        return lambda: {scope: self._fetched(rows) for scope, rows in pending().items()}
+        found = self._tx.run_each(*arguments, **where)
+        return {scope: self._fetched(rows) for scope, rows in found.items()}
 
     @contextmanager
     def stream(self, name, /, **parameters):

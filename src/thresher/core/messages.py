@@ -76,19 +76,20 @@ class Row(Struct, gc=False):
     sort_time: float
     id: str
     kind: str
-    key: str | None
-    weight: float | None
-    headers: str | None
-    dedupe_key: str | None
-    reply_to: str | None
     sent_at: float
-    expires_at: float | None
     attempts: int  # calls that have ended
-    bundles: str | None
-    failing_since: float | None
-    last_call: str | None  # see `repeated_call`
-    size: int
     body: bytes
+    size: int
+    # A plain row has none of the rest.
+    key: str | None = None
+    weight: float | None = None
+    headers: str | None = None
+    dedupe_key: str | None = None
+    reply_to: str | None = None
+    expires_at: float | None = None
+    bundles: str | None = None
+    failing_since: float | None = None
+    last_call: str | None = None  # see `repeated_call`
     ordered: int | None = None  # such a row is never coalesced, whatever its handler has become
     hold: int = 0
     version: str | None = None

@@ -50,9 +50,9 @@ class Transaction(Protocol):
 
 
 class ExchangeTransaction(Transaction, Protocol):
-    def send_each(
+    def run_each(
         self, name: str, starts: Mapping[str, Position], total: int, **where: Any
-    ) -> Callable[[], dict[str, list[Record]]]:
+    ) -> dict[str, list[Record]]:
         """Run a statement for each scope, from its position on, until it has about `total` rows."""
 
 

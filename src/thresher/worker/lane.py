@@ -15,6 +15,7 @@ from thresher.core.settlement import HealthChange, Settlement
 from thresher.stores.protocol import Contended
 from thresher.stores.queue.exchange import Exchange, exchange
 from thresher.stores.queue.room import AskAgain, Claimant, Leased, Reason, Room, Wait
+from thresher.stores.queue.rows import Reader
 from thresher.stores.queue.scan import QueueState
 from thresher.worker.call import Call
 from thresher.worker.call_queue import CallQueue
@@ -58,6 +59,7 @@ class Lane:
         self._clock = context.store.database.clock
         self._crash_limits = crash_limits
         self._on_settled = on_settled
+        self._reader = Reader(self.handler)
         self._lost_race = False
 
     def due_at(self, leasing: bool) -> float:
@@ -190,7 +192,7 @@ class Lane:
         for _ in range(MAX_ROUNDS):
             if not (turn := scheduler.next_turn(room)):
                 break
-            answers = opened.claim(turn, room)
+            answers = opened.claim(turn, room, self._reader)
             scheduler.answered(turn, answers)
             leased += [answer for answer in answers if isinstance(answer, Leased)]
             if isinstance(last := answers[-1], Wait) and last.reason is Reason.CROWDED:

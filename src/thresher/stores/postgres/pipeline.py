@@ -13,7 +13,6 @@ from thresher.stores.postgres.transaction import PostgresTransaction, lock_numbe
 from thresher.stores.protocol import Contended, Pending, Record
 
 Cursor = psycopg.Cursor[Any]
-ByScope = dict[str, list[Record]]
 
 
 class Pipeline:
@@ -77,24 +76,20 @@ class ExchangeTransaction(PostgresTransaction):
     def lock(self, queue: str) -> None:
         self._opening, self._now = self._pipeline.send(self.opening(queue), None), None
 
-    def send_each(
+    def run_each(
         self, name: str, starts: Mapping[str, Position], total: int, **where: Any
-    ) -> Callable[[], ByScope]:
+    ) -> dict[str, list[Record]]:
         scopes = list(starts)
         lines = [{"scope": s, "place": place, "seq": seq} for s, (place, seq) in starts.items()]
         if len(lines) < 2:
-            rows = [self.send(name, **line, **where) for line in lines]
-            return lambda: {scope: its() for scope, its in zip(scopes, rows, strict=True)}
+            return {
+                s: self.run(name, **line, **where) for s, line in zip(scopes, lines, strict=True)
+            }
         most = total + where["limit"]
-        found = self.send(f"each_{name}", starts=lines, total=most, **where)
-
-        def group() -> ByScope:
-            records = found()
-            whole = scopes[: scopes.index(records[-1][-1])] if len(records) == most else scopes
-            rows = {s: [r[:-1] for r in run] for s, run in groupby(records, itemgetter(-1))}
-            return {scope: rows.get(scope, []) for scope in whole}
-
-        return group
+        records = self.run(f"each_{name}", starts=lines, total=most, **where)
+        whole = scopes[: scopes.index(records[-1][-1])] if len(records) == most else scopes
+        rows = {s: [r[:-1] for r in run] for s, run in groupby(records, itemgetter(-1))}
+        return {scope: rows.get(scope, []) for scope in whole}
 
     def _send(self, text: str, parameters: dict[str, Any]) -> Pending:
         return self._pipeline.send(text, parameters)

@@ -62,7 +62,7 @@ def statements(schema: str) -> dict[str, str]:
             r"\s+": " ",  # psycopg parses a long statement anew each time
         },
     )
-    for name in ("ready_rows", "ready_keyed_rows", "ready_coalesced_rows"):
+    for name in ("ready_plain_rows", "ready_rows", "ready_keyed_rows", "ready_coalesced_rows"):
         of_one = re.sub(r"%\((scope|place|seq)\)s", r"wanted.\1", loaded[name])
         loaded[f"each_{name}"] = loaded["each_scope"].replace("OF_ONE_SCOPE", of_one)
     return loaded

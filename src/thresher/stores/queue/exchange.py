@@ -81,7 +81,7 @@ class Exchange:
         self.now = tx.now
         self._must_wake = tx.now >= (wake_at or math.inf)
 
-    def claim(self, turn: Turn, room: Room) -> list[Answer]:
+    def claim(self, turn: Turn, room: Room, reader: rows.Reader) -> list[Answer]:
         """An answer for each of the turn's lines, in order. It may stop short of the last."""
         tx, shared, handler = self._tx, self.claims, self._handler
         self._prepare()
@@ -92,7 +92,7 @@ class Exchange:
         read_new = scan.named(tx, self._policy, turn, state, list(new), with_rows=False)
         read_others = scan.named(tx, self._policy, turn, state, others)
         read_limits = shared.meter.read(turn.heads) if shared.meter else list
-        ready = rows.ready(tx, handler, turn.priority, new, limit, MAX_ROWS)()
+        ready = reader.ready(tx, turn.priority, new, limit, MAX_ROWS)
         found = {scope.name: scope for scope in read_new() + read_others()}
         read_limits()
         answers = []

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from thresher.core.coalescing import Coalescer
 from thresher.core.endings import Fate
 from thresher.core.forming import BatchBuilder, Builder, NewBatch
-from thresher.core.messages import FRONT, Hold, Row, Stub, position
+from thresher.core.messages import Hold, Row, Stub, position
 from thresher.core.ordering import without
 from thresher.core.policy import pacing
 from thresher.core.policy.state import Batch, Policy, Scope
-from thresher.stores.protocol import ExchangeTransaction, Transaction
+from thresher.stores.protocol import Transaction
 from thresher.stores.queue import gather, keys, rows, states
 from thresher.stores.queue.ending import Journal
 from thresher.stores.queue.listener import Ending
@@ -31,15 +31,11 @@ class Head(NamedTuple):
     limit: int  # how many were, or are to be, asked for
 
 
-def build(
-    tx: ExchangeTransaction, policy: Policy, line: Line, head: Head, size: int, most: int
-) -> Builder:
+def build(tx: Transaction, policy: Policy, line: Line, head: Head, size: int, most: int) -> Builder:
     """Up to `most` batches from the head of the line."""
     handler, (ready, limit) = line.handler, head
     if ready is None:
-        ready = rows.ready(tx, handler, line.priority, {line.scope: FRONT}, limit, limit)()[
-            line.scope
-        ]
+        ready = rows.ready(tx, line, limit)
     if handler.coalesce_by:
         coalescer = Coalescer(handler, size, most, tx.now)
         debounce = bool(handler.debounce) and not policy.mode.draining

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import starmap
+from itertools import chain, starmap
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from thresher.core.handlers import AnyHandler
 from thresher.core.messages import FRONT, Position, Row, Stub, position
 from thresher.core.policy.state import Role
 from thresher.stores.protocol import ExchangeTransaction, Transaction
+
+_size = attrgetter("size")
 
 
 class Line(NamedTuple):
@@ -27,19 +30,46 @@ class Line(NamedTuple):
         return {**self.where, "place": start[0], "seq": start[1]}
 
 
-def ready(
-    tx: ExchangeTransaction,
-    handler: AnyHandler,
-    priority: int,
-    starts: Mapping[str, Position],
-    each: int,
-    total: int,
-) -> Callable[[], dict[str, list[Row]]]:
-    """Of each scope, the first rows from its position on that no lease holds. Scopes past about
-    `total` rows are left out."""
-    where = {"queue": handler.name, "priority": priority, "limit": each}
-    found = tx.send_each(_statement(handler), starts, total, **where)
-    return lambda: {scope: list(starmap(Row, records)) for scope, records in found().items()}
+class Reader:
+    """Reads the first rows of a queue's lines, with as few columns as they have lately needed.
+
+    Most rows are plain, and the empty columns would be a third of the cost of reading them.
+    """
+
+    FULL_READS = 100  # after a row that was not plain, so that few reads are made twice
+
+    def __init__(self, handler: AnyHandler) -> None:
+        self._handler, self._full_reads = handler, 0
+
+    def ready(
+        self,
+        tx: ExchangeTransaction,
+        priority: int,
+        starts: Mapping[str, Position],
+        each: int,
+        total: int,
+    ) -> dict[str, list[Row]]:
+        """Of each scope, the first rows from its position on that no lease holds. Scopes past
+        about `total` rows are left out."""
+
+        def read(name: str) -> dict[str, list[Row]]:
+            where = {"queue": self._handler.name, "priority": priority, "limit": each}
+            found = tx.run_each(name, starts, total, **where)
+            return {scope: list(starmap(Row, records)) for scope, records in found.items()}
+
+        if not (self._full_reads or self._handler.key_by):
+            found = read("ready_plain_rows")
+            if all(map(_size, chain.from_iterable(found.values()))):
+                return found
+            self._full_reads = self.FULL_READS
+        self._full_reads = max(0, self._full_reads - 1)
+        return read(_statement(self._handler))
+
+
+def ready(tx: Transaction, line: Line, limit: int) -> list[Row]:
+    """The line's first rows that no lease holds."""
+    found = tx.run(_statement(line.handler), limit=limit, **line.starting_at(FRONT))
+    return list(starmap(Row, found))
 
 
 def ready_after(

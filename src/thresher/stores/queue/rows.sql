@@ -1,10 +1,23 @@
--- name: row_columns_but_body
-seq, place, id, kind, key, weight, headers, token, reply_to, sent_at, expires_at, attempts,
-bundles, failing_since, last_call, length(body) + coalesce(length(headers), 0)
+-- name: first_columns
+seq, place, id, kind, sent_at, attempts
+
+-- name: small_body
+-- A large body is read later, once its row is known to be in a batch.
+CASE WHEN length(body) <= 16384 THEN body END
+
+-- name: last_columns
+length(body) + coalesce(length(headers), 0),
+key, weight, headers, token, reply_to, expires_at, bundles, failing_since, last_call
 
 -- name: row_columns
--- The fields of `Row`. A large body is read later, once its row is known to be in a batch.
-{row_columns_but_body}, CASE WHEN length(body) <= 16384 THEN body END
+-- The fields of `Row`.
+{first_columns}, {small_body}, {last_columns}
+
+-- name: plain_columns
+-- The fields of `Row` that have no default. The size is 0 if the row has any of the others.
+{first_columns}, {small_body},
+CASE WHEN coalesce(key, headers, token, reply_to, bundles, last_call) IS NULL
+    AND coalesce(weight, expires_at, failing_since) IS NULL THEN length(body) ELSE 0 END
 
 -- name: stub_columns
 m.seq, m.id, m.key, m.token, m.reply_to, m.sent_at, m.expires_at, m.attempts, m.bundles
@@ -32,6 +45,9 @@ FROM thresher_messages AS m WHERE {in_line} AND {is_not_leased}
 
 -- name: ready_rows
 SELECT {row_columns} {from_start} ORDER BY place, seq LIMIT :limit
+
+-- name: ready_plain_rows
+SELECT {plain_columns} {from_start} ORDER BY place, seq LIMIT :limit
 
 -- name: ordered_columns
 {row_columns}, ordered, {hold_column}

@@ -1,7 +1,7 @@
 """Statements on a SQLite connection, be it Thresher's or the caller's."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import chain, count
@@ -65,16 +65,16 @@ class SQLiteTransaction:
         if records:
             self._cursor.executemany(STATEMENTS[name], list(map(astuple, records)))
 
-    def send_each(
+    def run_each(
         self, name: str, starts: Mapping[str, Position], total: int, **where: Any
-    ) -> Callable[[], dict[str, list[Record]]]:
+    ) -> dict[str, list[Record]]:
         execute, statement, found = self._cursor.execute, STATEMENTS[name], {}
         for scope, (place, seq) in starts.items():
             where.update(scope=scope, place=place, seq=seq, now=self.now)
             rows = found[scope] = execute(statement, where).fetchall()
             if (total := total - len(rows)) <= 0:
                 break
-        return lambda: found
+        return found
 
     @contextmanager
     def stream(self, name: str, /, **parameters: Any) -> Iterator[Fetch]:
