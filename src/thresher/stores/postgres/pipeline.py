@@ -82,9 +82,7 @@ class ExchangeTransaction(PostgresTransaction):
         scopes = list(starts)
         lines = [{"scope": s, "place": place, "seq": seq} for s, (place, seq) in starts.items()]
         if len(lines) < 2:
-            return {
-                s: self.run(name, **line, **where) for s, line in zip(scopes, lines, strict=True)
-            }
+            return {scope: self.run(name, **lines[0], **where) for scope in scopes}
         most = total + where["limit"]
         records = self.run(f"each_{name}", starts=lines, total=most, **where)
         whole = scopes[: scopes.index(records[-1][-1])] if len(records) == most else scopes
