@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint soak bench lock
+.PHONY: demo test lint soak bench lock compiled
 
 demo: .venv/base
 	@$(BIN)/python examples/flights/flights.py
 	@$(BIN)/python examples/flights/trouble.py
 
-test: .venv/dev
-	$(BIN)/pytest -n 2
+test: compiled
+	$(BIN)/pytest -n 4 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -16,11 +16,16 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-soak: .venv/dev
-	THRESHER_SOAK=1 $(BIN)/pytest -n auto --timeout=0 -m "soak or soak_only"
+soak: compiled
+	THRESHER_SOAK=1 $(BIN)/pytest -n auto --dist worksteal --timeout=0 -m "soak or soak_only"
 
-bench: .venv/dev .venv-peers/ready
+bench: compiled .venv-peers/ready
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Tests and benchmarks start many processes. With PYTHONDONTWRITEBYTECODE, as in most containers,
+# each would compile the source anew.
+compiled: .venv/dev
+	@$(BIN)/python -m compileall -q src
 
 # Needs uv. Run it after changing the dependencies in pyproject.toml.
 lock:
