@@ -9,8 +9,10 @@ import psycopg
 import pytest
 
 import thresher
+from benchmarks.proxy import CountingProxy
 from tests.support import own
 from tests.support.messages import Job, Spy, by_key, jobs
+from tests.support.postgres import schema_of, without_schema
 from tests.support.stepper import Stepper
 from thresher import Drained, On
 from thresher.stores.postgres import database
@@ -239,3 +241,24 @@ def test_fair_also_for_a_handler_that_takes_a_connection(open_app, clock):
         app.publish_many(jobs(300, bad=range(300)), tenant=lambda job, n=n: f"a{n} {job.n}")
         worker.run(2, latency=0.01)
         assert handled[n] < sent_at + 1
+
+
+def test_a_call_that_takes_a_connection_waits_for_five_round_trips(open_app, postgres_url):
+    """Two begin its transaction, and three settle it and commit."""
+    readings = []
+
+    @thresher.handler(concurrency=1)
+    def work(job: Job, connection: psycopg.Connection):
+        pass
+
+    with CountingProxy(without_schema(postgres_url)) as proxy:
+        app = open_app(f"{proxy.url}&schema={schema_of(postgres_url)}", work)
+        app.publish_many(jobs(3))
+        worker = Stepper(app)
+        for _ in range(3):
+            call, before = worker.claim(), proxy.trips
+            worker.end(call)
+            readings.append(proxy.trips - before)
+        assert app.history.count(fate="handled") == 3
+        app.close()
+    assert readings[1:] == [5, 5]

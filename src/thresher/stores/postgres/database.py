@@ -19,7 +19,12 @@ from thresher.core.signatures import Need
 from thresher.stores.postgres import schema
 from thresher.stores.postgres.connection import AsyncConnection, Connection, Silent
 from thresher.stores.postgres.handler_transaction import PostgresHandlerTransaction, finish
-from thresher.stores.postgres.pipeline import ExchangeTransaction, Pipeline, idle_cursors
+from thresher.stores.postgres.pipeline import (
+    ExchangeTransaction,
+    Pipeline,
+    PipelinedTransaction,
+    idle_cursors,
+)
 from thresher.stores.postgres.transaction import (
     PLANNER,
     Execute,
@@ -336,7 +341,8 @@ class Postgres:
         threshold = 5 if self._direct else None
         try:
             opening = driver.connect(**self._options, prepare_threshold=threshold)
-            return PostgresHandlerTransaction(finish(opening, loop), loop, self.transaction)
+            settling = partial(PipelinedTransaction, schema=self.address.schema, clock=self.clock)
+            return PostgresHandlerTransaction(finish(opening, loop), loop, settling)
         except psycopg.Error as error:
             raise self.explain(error) from error
 

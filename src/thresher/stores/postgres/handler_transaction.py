@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,13 @@ from psycopg.rows import tuple_row
 from thresher.core.diagnosis import causes
 from thresher.core.errors import StoreError, ThresherError
 from thresher.stores.postgres.connection import AsyncConnection, Connection
-from thresher.stores.postgres.transaction import PLANNER, Execute, PostgresTransaction, set_locally
+from thresher.stores.postgres.pipeline import AnyConnection, Pipeline, new_cursor
+from thresher.stores.postgres.transaction import (
+    PLANNER,
+    READ_CLOCK,
+    PostgresTransaction,
+    set_locally,
+)
 from thresher.stores.protocol import Record
 
 _CANNOT_COMMIT = "A handler cannot commit: its writes commit with the batch. Remove the commit"
@@ -38,19 +44,20 @@ class PostgresHandlerTransaction:
         self,
         connection: Connection | AsyncConnection,
         loop: asyncio.AbstractEventLoop,
-        transaction: Callable[[Execute], PostgresTransaction],
+        transaction: Callable[[Pipeline], PostgresTransaction],
     ) -> None:
         self.connection = connection
         self._loop = loop
         self._transaction = transaction
         self._execute = partial(execute, connection, loop)
         self._settling = self._aborted = self._outlasted = False
+        self._ending = ExitStack()  # what `begin_settling` has left to do
         # In a pipeline, as under `executemany`, the server's last words come as a notice.
         connection.add_notice_handler(lambda n: setattr(connection, "last_sqlstate", n.sqlstate))
 
     @contextmanager
     def opened(self, begin: str) -> Iterator[None]:
-        """Commit when the block ends, or roll back if it raises."""
+        """After `begin_settling` it commits when the block ends. It rolls back if that raises."""
         connection, self._settling, began_at = self.connection, False, time.monotonic()
         try:
             # Only this transaction may write. One that follows a handler's rollback has no guard.
@@ -63,8 +70,8 @@ class PostgresHandlerTransaction:
             self.close()
             raise StoreError(f"Cannot begin the handler's transaction: {error}") from error
         try:
-            yield
-            finish(connection.commit(), self._loop)
+            with self._ending:
+                yield
         except BaseException as error:
             self._aborted = connection.pgconn.transaction_status == TransactionStatus.INERROR
             with suppress(psycopg.Error):
@@ -94,48 +101,57 @@ class PostgresHandlerTransaction:
         try:
             # The handler's deferred constraints fail here, where that is still its own fault.
             closing = "CLOSE thresher_guard; SET CONSTRAINTS ALL IMMEDIATE; RESET ROLE"
-            self._execute(f"{closing}; {set_locally(**PLANNER)}", None)
+            now = self._execute(f"{closing}; {set_locally(**PLANNER)}; {READ_CLOCK}", None)
         except (psycopg.errors.InvalidCursorName, psycopg.errors.InFailedSqlTransaction) as error:
             raise ThresherError(
                 "The handler returned after its transaction had failed or been rolled back. To go "
                 "on after an error, run the statement inside `with connection.transaction():`."
             ) from error
         self._settling = True
-        return self._transaction(self._execute)
+        tx = self._transaction(self._ending.enter_context(self._pipeline()))
+        tx.opened(now)
+        return tx
 
     def close(self) -> None:
         finish(self.connection.close(), self._loop)
 
+    @contextmanager
+    def _pipeline(self) -> Iterator[Pipeline]:
+        """Its last statements share their round trip with the commit."""
+        with _pipeline_mode(self.connection, self._loop) as mode:
+            pipeline = Pipeline(self.connection, mode.sync, partial(finish, loop=self._loop))
+            yield pipeline
+            pipeline.send("COMMIT", None)
+        pipeline.collect()
+
 
 def execute(
-    connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any],
+    connection: AnyConnection,
     loop: asyncio.AbstractEventLoop,
     statement: str,
     parameters: dict[str, Any] | None,
 ) -> list[Record]:
     """Run a statement on somebody else's connection, however they have set it up."""
-    driver: Any = (
-        psycopg.Cursor if isinstance(connection, psycopg.Connection) else psycopg.AsyncCursor
-    )
-    cursor = driver(connection, row_factory=tuple_row)
+    cursor = new_cursor(connection)
     finish(cursor.execute(statement, parameters, prepare=False), loop)
     if connection.pgconn.pipeline_status:  # leaving a nested pipeline fetches the results
-        finish(_sync_pipeline(connection), loop)
+        with _pipeline_mode(connection, loop):
+            pass
     while cursor.nextset():  # of several statements, the last one's rows count
         pass
     return finish(cursor.fetchall(), loop) if cursor.description else []
 
 
-def _sync_pipeline(connection: psycopg.Connection[Any] | psycopg.AsyncConnection[Any]) -> Any:
-    if isinstance(connection, psycopg.Connection):
-        with connection.pipeline():
-            return None
-
-    async def sync() -> None:
-        async with connection.pipeline():
-            pass
-
-    return sync()
+@contextmanager
+def _pipeline_mode(connection: AnyConnection, loop: asyncio.AbstractEventLoop) -> Iterator[Any]:
+    mode = connection.pipeline()
+    with ExitStack() as stack:
+        if isinstance(mode, AbstractContextManager):
+            yield stack.enter_context(mode)
+        else:
+            pipeline = finish(mode.__aenter__(), loop)
+            stack.push(lambda *error: finish(mode.__aexit__(*error), loop))
+            yield pipeline
 
 
 def finish(result: Any, loop: asyncio.AbstractEventLoop) -> Any:

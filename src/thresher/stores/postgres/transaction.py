@@ -29,6 +29,7 @@ PLANNER = {
     "jit": "off",
     "plan_cache_mode": "force_generic_plan",
 }
+READ_CLOCK = "SELECT date_part('epoch', clock_timestamp())"
 
 
 def set_locally(**settings: str) -> str:
@@ -151,11 +152,10 @@ class PostgresTransaction:
 
     def opening(self, queue: str | None) -> str:
         """A statement that takes the queue's lock and reads the time, for `opened`."""
-        now = "SELECT date_part('epoch', clock_timestamp())"
         if queue is None:
-            return now
+            return READ_CLOCK
         # This lock ends with the transaction, so it works behind PgBouncer.
-        return f"{now} FROM pg_advisory_xact_lock({lock_number(self._schema, queue)})"
+        return f"{READ_CLOCK} FROM pg_advisory_xact_lock({lock_number(self._schema, queue)})"
 
     def opened(self, rows: list[Record]) -> None:
         self._now = self._clock.now() if self._clock.virtual else rows[0][0]
