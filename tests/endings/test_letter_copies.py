@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import thresher
 from tests.brokers.support import Event
 from tests.brokers.test_consumer import Listed
+from tests.support import own
 from tests.support.messages import AT_ONCE, Job, Spy, jobs
 from thresher.brokers import Record
 from thresher.testing import Sandbox
@@ -68,6 +69,18 @@ def test_a_copy_is_redacted_and_has_no_body_if_the_hook_failed(make_app):
         ("None", "", False),
     }
     assert not any(b"secret" in mail.body for mail in mails)
+
+
+def test_a_copy_does_not_hold_a_records_key_if_the_hook_failed(open_app, sqlite_url):
+    @thresher.handler
+    def read(event: Event): ...
+
+    source = Listed([Record(b"not JSON", key="secret")])
+    app = open_app(sqlite_url, read, digest([]), sources=[source], on_dead_letter=lambda _: 1 / 0)
+    app.pause("alert")
+    app.drain()
+    [(body,)] = own.run(sqlite_url, "SELECT body FROM thresher_messages")
+    assert b"secret" not in body
 
 
 def test_a_key_function_sees_the_message_and_may_raise(make_app):

@@ -102,7 +102,7 @@ class Intake:
 
     def _refuse(self, message: object) -> Any:
         known = " or ".join(cls.__name__ for cls in self._routes)
-        raise DecodeError(f"decode returned a {type(message).__name__}. Return a {known}.")
+        raise DecodeError(f"A record was decoded to a {type(message).__name__}. Return a {known}.")
 
     def _reject(
         self, taken: Taken, record: Record, draft: Draft, tenant: str | None, error: BaseException

@@ -49,8 +49,8 @@ def copies_of(handlers: Mapping[str, AnyHandler], row: DeadRow) -> list[Draft]:
     """None for a letter of such a handler itself, or one that failed would feed itself."""
     if row.queue not in handlers or DeadLetter in handlers[row.queue].codecs:
         return []
-    if row.hidden:  # `on_dead_letter` has failed to redact it
-        row = msgspec.structs.replace(row, body=b"", headers=None)
+    if row.hidden:  # `on_dead_letter` has failed to redact it. A kind may hold a record's key.
+        row = msgspec.structs.replace(row, body=b"", headers=None, kind="")
     body = msgspec.json.encode({**msgspec.to_builtins(to_letter(row, None)), "kind": row.kind})
     scope, drafts = encode_scope(row.tenant, None), []
     for handler in handlers.values():
