@@ -8,7 +8,7 @@ demo: .venv/base
 	@$(BIN)/python examples/flights/trouble.py
 
 test: compiled
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .
