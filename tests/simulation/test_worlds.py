@@ -11,12 +11,14 @@ from tests.simulation.troubled import TroubledWorld
 from tests.simulation.world import World
 
 GROUPS = 10
+MOST_SHOWN = 10
 
 
 def play(kind, group, count, soak_count):
     seeds = range(soak_count if os.environ.get("THRESHER_SOAK") else count)
     if "THRESHER_SEED" in os.environ:
         seeds = [int(os.environ["THRESHER_SEED"])]
+    errors = []  # a soak takes too long to show one at a time
     for seed in seeds[group::GROUPS]:
         world = kind(seed)
         try:
@@ -24,7 +26,11 @@ def play(kind, group, count, soak_count):
                 world.play()
         except Exception as error:
             error.add_note(f"To play this world again, set THRESHER_SEED={seed}. It has {world}.")
-            raise
+            errors.append(error)
+            if len(errors) == MOST_SHOWN:
+                break
+    if errors:
+        raise ExceptionGroup(f"{len(errors)} worlds failed", errors)
 
 
 @pytest.fixture(autouse=True)

@@ -85,7 +85,8 @@ def rows_to_read(handler: AnyHandler, calls: int, room: Room, beside_leases: boo
     calls = min(calls, max(1, MAX_ROWS // handler.size))
     if not handler.order_by:
         return calls * handler.size
-    wanted = min(calls, max(1, room.slots) if handler.size > 1 else calls) * handler.size
+    calls = min(calls, max(1, room.slots)) if handler.size > 1 else calls
+    wanted = calls * handler.size
     return wanted + (wanted // 2 if calls > 1 or beside_leases else 0)
 
 
