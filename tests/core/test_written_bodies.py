@@ -204,3 +204,19 @@ def test_a_models_own_ways_of_reading_are_left_to_it():
 
     person = read_body(b'{"allNames": {"firstName": "Ann"}, "scores": "[1]"}', codec_for(Person))
     assert (person.all_names, person.scores) == ({"first_name": "Ann"}, [1])
+
+
+def test_an_object_is_never_read_as_another_member_of_its_union():
+    class Cat(pydantic.BaseModel):
+        lives: int = 9
+
+    class Dog(pydantic.BaseModel):
+        breed: str = ""
+
+    class Home(pydantic.BaseModel):
+        pet: Cat | Dog
+
+    with pytest.raises(MessageError, match="has the keys of Dog, but would be read as Cat"):
+        read(Cat | Dog, '{"breed": "pug"}')
+    assert read(Cat | Dog, '{"lives": "3"}') == Cat(lives=3)
+    assert read(Home, '{"pet": {"breed": "pug"}}') == Home(pet=Dog(breed="pug"))

@@ -22,6 +22,7 @@ from msgspec import Raw
 
 from thresher.core.codec import classes, shapes
 from thresher.core.codec.classes import origin
+from thresher.core.codec.reading import by_own_rules
 from thresher.core.errors import MessageError, printable
 
 
@@ -58,6 +59,7 @@ class Fitting:
         self.advice: dict[str, str] = {}  # by path, for each value that could not be converted
         self._ignore_unknown = ignore_unknown
         self._decimal = decimal
+        self._in_pydantic = False  # which picks the best member of a union by itself
 
     def fit(self, given: Any, value: Any, path: str = "$") -> Any:
         if type(value) is given or value is None:
@@ -104,11 +106,16 @@ class Fitting:
                 fitted = dict(value)
             else:
                 self._check_unknown(cls.__name__, keys, value, path)
-        return fitted | {
+        outer, self._in_pydantic = self._in_pydantic, self._in_pydantic or classes.is_pydantic(cls)
+        fitted |= {
             name: self.fit(keys[name].annotation, part, f"{path}.{name}")
             for name, part in value.items()
             if name in keys
         }
+        self._in_pydantic = outer
+        if not outer:
+            _check_choice(members, cls, fitted, path)
+        return fitted
 
     def _meant(self, members: list[Any], value: dict[str, Any]) -> Any:
         """The member that an object is nearest to, or None to leave it to the class."""
@@ -186,6 +193,22 @@ class UnknownKey(MessageError):
 
 def shown(value: object) -> str:
     return printable(reprlib.repr(value))
+
+
+def _check_choice(members: list[Any], meant: type, value: dict[str, Any], path: str) -> None:
+    """A union is read as the first member that can be, which may pass over the keys of a later."""
+    if len(rivals := [member for member in members if classes.has_fields(origin(member))]) < 2:
+        return
+    try:
+        read = by_own_rules(typing.Union[*rivals], False, True)
+        chosen = type(read(msgspec.json.encode(value)))
+    except (ValueError, TypeError, msgspec.DecodeError):  # reading the message will say why
+        return
+    if chosen is not meant and chosen in map(origin, rivals):
+        raise MessageError(
+            f"`{printable(path)}` has the keys of {meant.__name__}, but would be read as "
+            f"{chosen.__name__}. Give each class of that union a tag"
+        )
 
 
 def _options(member: Any) -> list[Any]:
