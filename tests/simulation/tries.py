@@ -14,6 +14,7 @@ ROUNDING = 0.01
 @dataclass
 class Failing:
     since: float
+    began: float  # earlier, if it is a failing item that a newer value has joined
     last: float = 0
     error: str = ""
     waits: bool = False  # its last call was a failure of its own
@@ -28,7 +29,7 @@ class Tries(Observer):
         self.options_changed = False  # a batch that no longer fits is broken up, and starts afresh
         self.ended_at = {}  # by a lease's batch, where a call is not settled as it ends
         self.broken = []  # a worker only logs what its observers raise
-        self._failing, self._item_of = {}, {}
+        self._failing, self._item_of, self._began = {}, {}, {}
         self._passed_at = defaultdict(lambda: -math.inf)
         self._recovered_at = defaultdict(lambda: -math.inf)
 
@@ -43,8 +44,9 @@ class Tries(Observer):
             at = self.ended_at.pop((lease.id, lease.batch.root), report.change.at)
             for seq, item in items.items():
                 for member in item:  # an item that a batcher has regrouped is another item
-                    if (before := self._item_of.get(member, item)) != item:
-                        self._failing.pop(before, None)
+                    before = self._item_of.get(member, item)
+                    if before != item and (old := self._failing.pop(before, None)):
+                        self._began[item] = old.began
                     self._item_of[member] = item
                 if self.options_changed and seq not in lease.batch.suspicions:
                     self._failing.pop(item, None)
@@ -61,7 +63,7 @@ class Tries(Observer):
         if seq in verdict.retry or seq in verdict.requeued:  # it has a delay, or waits for its key
             self._failing.pop(item, None)
         elif verdict.pause is None and (seq in verdict.errors or _failed_alone(report)):
-            known = self._failing.setdefault(item, Failing(at))
+            known = self._failing.setdefault(item, Failing(at, self._began.pop(item, at)))
             error = verdict.errors.get(seq, verdict.error)
             known.last, known.waits, known.error = at, True, signature(error) if error else "retry"
 
@@ -76,11 +78,11 @@ class Tries(Observer):
             or (recovered and waited >= age / 8)
         ):
             return
-        if at >= known.since + handler.give_up_after:
+        if at >= known.began + handler.give_up_after:
             return
         if not known.had_a_pass and self._passed_at[report.lease.scope] >= known.since:
             known.had_a_pass = True
-        elif not known.had_its_last_try and at >= known.since + handler.probe.retry_for:
+        elif not known.had_its_last_try and at >= known.began + handler.probe.retry_for:
             known.had_its_last_try = True
         else:
             self.broken.append(f"{set(item)} had failed for {age:g} s, and waited {waited:g} s")

@@ -294,6 +294,8 @@ class World:
         self._forget_tries()
         if self.clock.set_back_from:
             self._note_step_back()
+        if self.flow.limit:  # the store has forgotten who was turned away, until they ask again
+            self.accounted_at = self.clock.monotonic()
 
     def calm_down(self):
         """With no more misfortunes, every message must reach its end."""
