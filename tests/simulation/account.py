@@ -6,14 +6,15 @@ from thresher.core.policy.state import Role
 ASIDES = {"delay", "schedule", "priority"}
 
 
-def check_account(world):
-    """For when a worker has looked and found nothing to take."""
+def check_account(world, worker):
+    """For when the worker has looked and found nothing to take."""
     status, now = world.app.status()["work"], world.clock.monotonic()
     causes = {finding.cause for finding in status.account}
-    if (status.oldest_age or 0) > 60 and status.waiting + status.retrying:
+    is_between_calls = worker.dispatcher.next_at < world.settled_at + 1
+    if (status.oldest_age or 0) > 60 and status.waiting + status.retrying and not is_between_calls:
         assert causes - ASIDES, f"messages are not moving, and nothing says why: {status}"
-    live = {worker.id for worker in status.workers}
-    held = [call for worker in world.workers for call in worker.dispatcher.calls()]
+    live = {one.id for one in status.workers}
+    held = [call for one in world.workers for call in one.dispatcher.calls()]
     kinds = {w.context.mode.role for w in world.workers if w.context.id in live}
     [(has_leases,)] = world.connection.execute("SELECT count(*) FROM thresher_leases")
     facts = {

@@ -91,7 +91,7 @@ class World:
         self.flake_rate = random.choice([0, 0, 0, 0.2])
         self.detours = random.random() < 0.3  # the handler uses RetryLater and Outcome.retry
         self.defers, self.has_had_detours = self.detours and seed % 2, self.detours
-        self.accounted_at = 0
+        self.accounted_at = self.settled_at = 0
         self.outages_left = self.outages = random.choice([0, 1, 1, 1, 3])
         self.outage_until = 0
         self.groups = random.choice([[None], [None], [None, 1, 2]])
@@ -583,6 +583,7 @@ class World:
         if not self.straddling.isdisjoint(before.difference(worker.dispatcher.calls())):
             self._forget_tries()
             self.held_back |= self.put_off
+        self.settled_at = self.clock.monotonic() if reports else self.settled_at
         reports = [report for report in reports if not report.settlement.committed]
         for report in reports:
             assert report.lease.id in stored, "a call was not fenced"
@@ -599,7 +600,7 @@ class World:
         is_idle &= all(call.lease.id in stored for call in worker.dispatcher.calls())
         if is_idle and not leased and self.clock.monotonic() > self.accounted_at + 60:
             self.accounted_at = self.clock.monotonic()
-            check_account(self)
+            check_account(self, worker)
         for call in leased:
             self.leased_at[call] = call.lease.began_at - self.clock.ahead
             self.called.update(int(row.id) for row in call.lease.rows)
