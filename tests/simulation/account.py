@@ -1,16 +1,19 @@
 """Holds what status says of a queue against what the world knows to be so."""
 
+from thresher.core.policy.breaker import FREE_FAILURES, MIN_WAIT
 from thresher.core.policy.state import Role
 
 # These are true of a queue whose messages all move, too, so they excuse no wait.
 ASIDES = {"delay", "schedule", "priority"}
+# The longest that new batches are put off after failures, before the breaker opens.
+BRIEF = FREE_FAILURES * MIN_WAIT
 
 
 def check_account(world, worker):
     """For when the worker has looked and found nothing to take."""
     status, now = world.app.status()["work"], world.clock.monotonic()
     causes = {finding.cause for finding in status.account}
-    is_between_calls = worker.dispatcher.next_at < world.settled_at + 1
+    is_between_calls = worker.dispatcher.next_at < world.settled_at + BRIEF
     if (status.oldest_age or 0) > 60 and status.waiting + status.retrying and not is_between_calls:
         assert causes - ASIDES, f"messages are not moving, and nothing says why: {status}"
     live = {one.id for one in status.workers}

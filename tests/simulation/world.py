@@ -269,6 +269,7 @@ class World:
             self.flow.forget_calls(clock.monotonic())
             self.excused |= self.called & self.pending
             self.aged_before = before
+            self._forget_waiters()
         else:
             clock.set_back_from = max(clock.set_back_from, before)
             self._note_step_back()
@@ -294,8 +295,7 @@ class World:
         self._forget_tries()
         if self.clock.set_back_from:
             self._note_step_back()
-        if self.flow.limit:  # the store has forgotten who was turned away, until they ask again
-            self.accounted_at = self.clock.monotonic()
+        self._forget_waiters()
 
     def calm_down(self):
         """With no more misfortunes, every message must reach its end."""
@@ -457,6 +457,11 @@ class World:
         """The store no longer knows for how long a message has been failing."""
         self.tries._failing.clear()
         self.tries.ended_at.clear()
+
+    def _forget_waiters(self):
+        """The store no longer knows whom a limit has turned away, until they ask again."""
+        if self.flow.limit:
+            self.accounted_at = self.clock.monotonic()
 
     def _note_step_back(self):
         now = self.clock.now()
