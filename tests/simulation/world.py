@@ -262,6 +262,7 @@ class World:
         clock, before = self.clock, self.clock.now()
         clock.ahead = 0 if clock.ahead else self.random.choice(self.jumps)
         self._forget_tries()
+        self._forget_waiters()
         self.straddling.update(self.leased_at)
         if clock.now() > before:
             # For all that the store can tell, limits' windows have ended, and so has the time that
@@ -269,7 +270,6 @@ class World:
             self.flow.forget_calls(clock.monotonic())
             self.excused |= self.called & self.pending
             self.aged_before = before
-            self._forget_waiters()
         else:
             clock.set_back_from = max(clock.set_back_from, before)
             self._note_step_back()
@@ -459,7 +459,7 @@ class World:
         self.tries.ended_at.clear()
 
     def _forget_waiters(self):
-        """The store no longer knows whom a limit has turned away, until they ask again."""
+        """The store no longer knows until when a limit has turned workers away, until they ask."""
         if self.flow.limit:
             self.accounted_at = self.clock.monotonic()
 
