@@ -1,6 +1,7 @@
 """Workers whose options differ, as during a deploy, share one queue."""
 
-from tests.support.messages import Spy, dead, jobs
+import thresher
+from tests.support.messages import Job, Spy, dead, jobs
 from tests.support.stepper import Stepper
 
 
@@ -21,3 +22,28 @@ def test_one_does_not_form_for_ever_what_the_other_breaks_up(open_app, shared_ur
     assert sorted(large.handled + small.handled) == list(range(16))
     assert max(map(len, large.calls), default=0) <= 2
     assert not dead(apps[0])
+
+
+def test_a_fate_goes_to_its_own_message_in_a_batch_that_a_batcher_had_reordered(
+    open_app, shared_url, clock
+):
+    def backwards(members):
+        return [thresher.Item(member.message, [member]) for member in reversed(members)]
+
+    @thresher.batch(name="work", max_wait=0, batcher=backwards, message_type=Job)
+    def before(items: list[Job]):
+        raise thresher.RetryLater(1)
+
+    @thresher.batch(name="work", max_wait=0)
+    def after(items: list[Job], outcome: thresher.Outcome):
+        for job in items:
+            if job.bad:
+                outcome.dead_letter(job, "bad")
+
+    old, new = (open_app(shared_url, handler, clock=clock) for handler in (before, after))
+    old.publish_many(jobs(2, bad=[1]))
+    worker = Stepper(old)
+    worker.finish(worker.claim())
+    clock.advance(5)
+    new.drain()
+    assert dead(new) == [1]

@@ -63,7 +63,8 @@ class Contents:
         batch = self._lease.batch
         items = batch.items if batch.count == len(batch.items) else self._lease.items
         if len(items) == len(self.messages) and not self._handler.coalesce_by:
-            return self.messages, items
+            # Not `items`: a stored batch may list them in another order than its rows.
+            return self.messages, [[row.seq] for row in self._lease.rows]
         return self._coalesce(items)
 
     def missing_weights(self) -> dict[int, float]:
