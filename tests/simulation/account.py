@@ -19,7 +19,8 @@ def check_account(world, worker):
     live = {one.id for one in status.workers}
     held = [call for one in world.workers for call in one.dispatcher.calls()]
     kinds = {w.context.mode.role for w in world.workers if w.context.id in live}
-    [(has_leases,)] = world.connection.execute("SELECT count(*) FROM thresher_leases")
+    stored = {id for (id,) in world.connection.execute("SELECT id FROM thresher_leases")}
+    held, has_leases = [call for call in held if call.lease.id in stored], bool(stored)
     facts = {
         "no_worker": kinds <= {Role.APART},
         "lost_worker": has_leases,
