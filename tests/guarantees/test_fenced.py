@@ -1,7 +1,9 @@
 import asyncio
+import secrets
 import threading
 
 import thresher
+from tests.support import own
 from tests.support.messages import Job, Spy, jobs
 from tests.support.processes import eventually
 from tests.support.stepper import Stepper
@@ -85,3 +87,22 @@ def test_fenced_a_call_that_blocks_the_loop_for_three_leases_runs_once(open_app,
         release.set()
         draining.join()
     assert (len(calls), rival_spy.calls, rival.status()["work"].pending) == (1, [], 0)
+
+
+def test_fenced_a_handlers_own_writes_roll_back_once_its_lease_is_lost(open_app, shared_url, clock):
+    @thresher.handler(name="work")
+    def work(job: Job, connection: own.connection_type(shared_url)):
+        connection.execute(f"INSERT INTO {table} VALUES (1)")
+
+    table = f"written_{secrets.token_hex(6)}"
+    app = open_app(shared_url, work, clock=clock)
+    app.publish(Job(0))
+    own.run(shared_url, f"CREATE TABLE {table} (n integer)")
+    loser, winner = Stepper(app), Stepper(app)
+    stale = loser.claim()
+    leases.release_unknown(app.runtime.database, loser.context.id, list)
+    winner.finish(winner.claim())  # judges the lost call
+    winner.finish(winner.claim())
+    loser.finish(stale)
+    assert own.run(shared_url, f"SELECT n FROM {table}") == [(1,)]
+    assert app.history.count() == 1
