@@ -97,7 +97,7 @@ WORKER = {
     "history.search": "Finding an id in a history of a million, ms",
     "concurrent.rate": "500 async calls at once, 50 ms each: share of the ideal rate",
     "concurrent.threads": "Threads for those 500 calls",
-    "trips.plain": "Round trips for a batch, without the two of a scan every 0.1 s",
+    "trips.plain": "Round trips for a batch, or 3 where no scan falls beside it",
     "workers.plain": "Rate of 4 workers over that of 1, at 50 ms a batch",
     "workers.keys": "The same with `order_by`",
     "workers.bundle": "Rate of 4 workers on one bundle over that with none",

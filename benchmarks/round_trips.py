@@ -28,6 +28,5 @@ def drain(place: Place, count: int, shape: str) -> dict[str, float]:
     ):
         engine.timed_drain(app, engine.expect(count, shape))
     tally.verify()
-    # Start-up comes before the first call. A scan falls in every other gap, and a heartbeat in few.
-    gaps = [after - before for before, after in pairwise(readings)]
-    return {"trips": statistics.quantiles(gaps, n=3)[0]}
+    # Start-up comes before the first call. Heartbeats and other chores fall in few of the gaps.
+    return {"trips": statistics.median(after - before for before, after in pairwise(readings))}
