@@ -146,8 +146,65 @@ def test_a_checkpoint_commits_with_the_handlers_writes(make_app, url):
     worker = Stepper(app)
     worker.end(worker.claim())  # and it dies before its next exchange
     leases.retire(app.runtime.database, worker.context.id)
-    assert app.drain().handled == 1
+    Stepper(app).run(HOUR)
+    assert app.status()["work"].pending == 0
     assert seen == [(seen[0][0], None), (seen[0][0], "job-1")]
+
+
+@pytest.mark.parametrize("order_by", [None, lambda job: job.n % 2])
+def test_so_does_that_of_a_part_and_the_rest_does_not_get_it(make_app, url, clock, order_by):
+    submitted, collected = [], {}
+
+    @thresher.batch(max_wait=0, order_by=order_by)
+    def work(
+        items: list[Job],
+        batch: thresher.BatchContext,
+        outcome: thresher.Outcome,
+        db: own.connection_type(url),
+    ):
+        if len(items) > 2:
+            raise ValueError
+        if batch.checkpoint is None:
+            submitted.extend(item.n for item in items)
+            outcome.defer(10, [item.n for item in items])
+        else:
+            collected.update({item.n: batch.checkpoint for item in items})
+
+    app = make_app(work)
+    app.publish_many(jobs(4))
+    worker = Stepper(app)
+    while not submitted:
+        clock.advance(1)
+        if call := worker.claim():
+            worker.end(call)
+    leases.retire(app.runtime.database, worker.context.id)  # before its next exchange
+    Stepper(app).run(HOUR)
+    assert submitted == list(collected) == [0, 1, 2, 3]
+    assert all(n in checkpoint for n, checkpoint in collected.items())
+
+
+def test_a_committed_checkpoint_outlasts_an_operator_who_trims_its_lost_call(make_app, url):
+    seen = []
+
+    @thresher.batch(max_wait=0)
+    def work(
+        items: list[Job],
+        batch: thresher.BatchContext,
+        outcome: thresher.Outcome,
+        db: own.connection_type(url),
+    ):
+        seen.append((len(items), batch.checkpoint))
+        if not batch.checkpoint:
+            outcome.defer(HOUR, "job-1")
+
+    app = make_app(work)
+    app.publish_many(jobs(3), id=lambda job: str(job.n))
+    worker = Stepper(app)
+    worker.end(worker.claim())
+    leases.retire(app.runtime.database, worker.context.id)
+    app.messages.discard(ids=["0"])
+    assert app.drain().handled == 2
+    assert seen == [(3, None), (2, "job-1")]
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,7 @@ class Batch(Struct, frozen=True, omit_defaults=True, gc=False):
     suspicions: Mapping[int, Suspicion] = _NONE  # by an item's last member
     stage: Retrying | Probing | Suspect = Retrying()
     deferral: Deferral | None = None
+    deferring: Deferral | None = None  # what its running call has committed, for the items it took
 
     @property
     def members(self) -> list[int]:

@@ -126,7 +126,10 @@ class Judge(Judging, frozen=True):
 
     def lost(self) -> Verdict:
         """The worker is gone. Any call in its process may be the cause, unless there was one."""
-        batch, fate = replace(self._batch, due_at=0), self.lease.fate
+        batch, fate = replace(self._batch, due_at=0, deferring=None), self.lease.fate
+        if committed := self._batch.deferring:
+            judge = replace(self, lease=replace(self.lease, batch=batch))
+            return replace(judge.deferred(0, committed.checkpoint), signal=Signal.NOTHING)
         if fate in (Loss.NEVER_BEGAN, Loss.CUT_OFF):
             return Verdict(counted=fate is Loss.CUT_OFF, batches=[batch])
         if fate is Loss.CRASHED and probing.most_calls(batch, self.policy) != 1:

@@ -74,8 +74,8 @@ def _store_lost_calls(tx: Transaction, queue: str) -> None:
     leases.mark(tx, queue)
     lost = [lease for lease in leases.of_queue(tx, queue) if lease.fate is not None]
     leases.drop_lost(tx, queue, lost)
-    calls = [(lease.scope, replace(batch, due_at=0)) for lease in lost for batch in lease.calls]
-    batches.add(tx, queue, [batches.New(*call) for call in calls])
+    calls = [batches.New(lease.scope, batch) for lease in lost for batch in lease.as_batches()]
+    batches.add(tx, queue, calls)
 
 
 def _overtaking(tx: Transaction, queue: str, other: str) -> dict[str, set[str]]:

@@ -167,8 +167,7 @@ def _trim_batches(tx: Transaction, queue: str, taken: list[Pending]) -> None:
     lost = {row.lease.lease.id: row.lease.lease for row in taken if row.lease}
     holders = list(stored.values())
     for lease in lost.values():
-        calls = [replace(batch, due_at=0) for batch in lease.calls]
-        holders += [StoredBatch(lease.id, lease.scope, None, batch) for batch in calls]
+        holders += [StoredBatch(lease.id, lease.scope, None, one) for one in lease.as_batches()]
     leases.drop_lost(tx, queue, list(lost.values()))
     batches.drop(tx, list(stored))
     gone, rests = {row.seq for row in taken}, []

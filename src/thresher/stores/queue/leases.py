@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from thresher.core.policy.state import Batch, Kind, Lease, Loss
 from thresher.stores.protocol import Database, Transaction
@@ -55,6 +56,14 @@ class Stored(NamedTuple):
     @property
     def calls(self) -> list[Batch]:
         return [batch for batch in map(decode_call, self.listed.values()) if batch.items]
+
+    def as_batches(self) -> list[Batch]:
+        """The calls of a lost lease, to be stored by an operator, who cannot judge them."""
+        batches = []
+        for call in self.calls:
+            deferral = (call.count == len(call.items) and call.deferring) or call.deferral
+            batches.append(replace(call, due_at=0, deferral=deferral, deferring=None))
+        return batches
 
 
 class _New(Struct, gc=False):

@@ -49,8 +49,7 @@ def commit_with_handler(tx: Transaction, policy: Policy, settlement: Settlement)
     It does not take the queue's lock. The call's lease stays, without those rows, and the next
     exchange records the rest. Should the worker die first, the lease is lost like any other.
     """
-    batch = _left_by_commit(settlement)
-    is_held = leases.shrink(tx, settlement.lease, replace(batch, count=len(batch.items)))
+    is_held = leases.shrink(tx, settlement.lease, _left_by_commit(settlement))
     journal = Journal(tx, policy.recording)
     _end(journal, policy.handler, [settlement], {settlement.lease.scope})
     store_follow_ups = publish.begin_insert(tx, settlement.follow_ups)
@@ -102,9 +101,10 @@ def _endings(handler: AnyHandler, call: Settlement) -> Iterator[Ending]:
 def _left_by_commit(settlement: Settlement) -> Batch:
     """What a lease lists once its handler's own transaction has committed."""
     batch, deferred = settlement.lease.batch, settlement.verdict.deferred
-    if deferred and deferred.items == batch.items:  # its writes may rely on its checkpoint
-        return replace(batch, deferral=deferred.deferral)
-    return batch.only(without(batch.items, [row.seq for row in settlement.ended_rows()]))
+    if deferred:  # its writes may rely on its checkpoint
+        return replace(batch, deferring=deferred.deferral)
+    left = without(batch.items, [row.seq for row in settlement.ended_rows()])
+    return replace(batch.only(left), count=len(left))
 
 
 def _is_as_listed(settlement: Settlement, listed: Raw) -> bool:
@@ -112,7 +112,7 @@ def _is_as_listed(settlement: Settlement, listed: Raw) -> bool:
     have been lost, or a restore may have undone it."""
     expected = _left_by_commit(settlement) if settlement.committed else settlement.lease.batch
     stored = leases.decode_call(listed)
-    return set(stored.members) == set(expected.members) and stored.deferral == expected.deferral
+    return set(stored.members) == set(expected.members) and stored.deferring == expected.deferring
 
 
 class Settler:
