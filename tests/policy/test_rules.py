@@ -40,7 +40,7 @@ def policy(**options):
 
 
 def batch(count, **fields):
-    return Batch("root", [[n] for n in range(count)], **{"count": count, **fields})
+    return Batch("root", [(n,) for n in range(count)], **{"count": count, **fields})
 
 
 def lease(batch, scope=WELL, queue=WELL, kind=Kind.RESUME):
@@ -111,11 +111,11 @@ def test_a_suspect_waits_half_its_age_and_an_eighth_once_woken(age):
 
 def test_suspects_join_only_as_far_as_their_weight_allows():
     woken = [
-        Batch("root", [[n]], stage=Suspect(), suspicions={n: Suspicion(0, "KeyError", weight=4)})
+        Batch("root", [(n,)], stage=Suspect(), suspicions={n: Suspicion(0, "KeyError", weight=4)})
         for n in range(5)
     ]
     heavy = policy(weigh=lambda job: 4, max_weight=12)
-    assert suspects.join(woken, "new", WELL, heavy, NOW).items == [[0], [1], [2]]
+    assert suspects.join(woken, "new", WELL, heavy, NOW).items == [(0,), (1,), (2,)]
     assert suspects.may_share(woken[0], True, heavy)
     assert not suspects.may_share(replace(woken[0], crashes=2), True, heavy)
 
@@ -137,7 +137,7 @@ def test_how_many_items_a_call_takes(fields, count):
 def test_a_canary_that_leaves_its_keys_other_items_behind_has_a_call_id_of_its_own():
     failed = batch(3, error="KeyError", stage=Retrying(1, unchanged=True))
     split = probing.split_canary(failed, dict.fromkeys(range(3), "key"), True, Random(0))
-    assert (split.canary.items, split.rest, split.requeued) == ([[0]], None, [1, 2])
+    assert (split.canary.items, split.rest, split.requeued) == ([(0,)], None, [1, 2])
     canary = probing.next_call(split.canary, WELL, policy(), NOW)
     assert lease(canary).call_id != lease(failed).call_id
 
@@ -161,7 +161,7 @@ def test_individually_takes_one_item_however_far_apart_the_bad_ones_were():
 
 
 def test_a_call_takes_no_more_items_than_are_left():
-    left = Batch("root", [[0]], canary=True, stage=Probing(failed=13))
+    left = Batch("root", [(0,)], canary=True, stage=Probing(failed=13))
     assert probing.next_call(left, WELL, policy(), NOW).count == 1
 
 

@@ -23,7 +23,7 @@ def test_a_canary_that_passes_after_batches_failed_sets_no_wait(kind, wait):
     """Each scope's batch may hold a bad message, and then no wait would help."""
     run = Run(since=100, failures=20, scopes=("a", "b"))
     queue = Health(run=run, throttle=Throttle(until=400, error="RuntimeError", cure=5))
-    lease = Lease("id", "work", "a", kind, Batch("root", [[1]]), [], {}, 105, WELL, queue, None)
+    lease = Lease("id", "work", "a", kind, Batch("root", [(1,)]), [], {}, 105, WELL, queue, None)
 
     limit = throttling.after_pass(queue, lease, Verdict(Signal.PASSED), now=105.1)
 

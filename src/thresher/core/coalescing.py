@@ -71,7 +71,7 @@ class Coalescer(Builder):
         if self.stopped:
             return
         self.open.rows += members
-        self.open.items.append([row.seq for row in members])
+        self.open.items.append(tuple([row.seq for row in members]))
         if suspect and rows[0].key:
             self.open.absorbed += (rows[0].key,)
         self.expires_at = min([self.expires_at, *filter(None, map(_expiry, members))])

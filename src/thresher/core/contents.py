@@ -13,7 +13,7 @@ from thresher.core.forming import weights
 from thresher.core.handlers import AnyHandler, Batcher
 from thresher.core.keys import decode_scope
 from thresher.core.messages import Envelope, Item, Members
-from thresher.core.policy.state import Lease
+from thresher.core.policy.state import Kind, Lease
 from thresher.core.routing import check_weight
 from thresher.core.rules import Death
 from thresher.core.times import to_datetime
@@ -62,10 +62,11 @@ class Contents:
             return self._run_batcher(self._handler.batcher)
         batch = self._lease.batch
         items = batch.items if batch.count == len(batch.items) else self._lease.items
-        if len(items) == len(self.messages) and not self._handler.coalesce_by:
-            # Not `items`: a stored batch may list them in another order than its rows.
-            return self.messages, [[row.seq] for row in self._lease.rows]
-        return self._coalesce(items)
+        if self._handler.coalesce_by or len(items) < len(self.messages):
+            return self._coalesce(items)
+        if self._lease.kind is not Kind.FRESH:  # it may list them in another order than its rows
+            items = [(row.seq,) for row in self._lease.rows]
+        return self.messages, items
 
     def missing_weights(self) -> dict[int, float]:
         """By `seq`, those of the rows that were published before the handler had `weigh`."""
@@ -97,7 +98,7 @@ class Contents:
         items = list(batcher(list(self.envelopes)))
         if not all(isinstance(item, Item) for item in items):
             raise ThresherError("A batcher must return Item(value, members) objects.")
-        members = [[seqs.pop(id(member), -1) for member in item.members] for item in items]
+        members = [tuple([seqs.pop(id(one), -1) for one in item.members]) for item in items]
         if seqs or not all(members) or -1 in chain.from_iterable(members):
             raise ThresherError(
                 "The batcher must put each member that it was given in exactly one item, and at "

@@ -84,7 +84,7 @@ class Builder:
             return False
         if (total := sum(map(_size, rows))) > MAX_BYTES or any(map(_expiry, rows)):
             return False
-        items = [[row.seq] for row in rows]
+        items: list[Members] = [(row.seq,) for row in rows]
         whole = len(rows) - len(rows) % size
         self.closed = [
             NewBatch(rows[at : at + size], items[at : at + size]) for at in range(0, whole, size)
@@ -153,7 +153,7 @@ class BatchBuilder(Builder):
                 self._place(row)
         else:
             self.open.rows.append(row)
-            self.open.items.append([row.seq])
+            self.open.items.append((row.seq,))
             if row.expires_at:
                 self.expires_at = min(self.expires_at, row.expires_at)
             self._count(row.size, row.weight)

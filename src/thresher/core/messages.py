@@ -14,8 +14,9 @@ T = TypeVar("T")
 PerMessage: TypeAlias = T | Callable[[Any], T | None] | None
 Headers = Mapping[str, str]
 
-# The failure policy knows an item by the `seq`s of its members.
-Members = list[int]
+# The failure policy knows an item by the `seq`s of its members. Unlike a list, a tuple of numbers
+# drops out of the garbage collector's sight.
+Members = tuple[int, ...]
 # A row's place in its queue: its `sort_time` and `seq`.
 Position = tuple[float, int]
 FRONT: Position = (-1e300, 0)  # before every row

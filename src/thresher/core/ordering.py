@@ -59,4 +59,4 @@ def without(items: list[Members], gone: Collection[int]) -> list[Members]:
     if not gone:
         return items
     gone = set(gone)
-    return [kept for item in items if (kept := [seq for seq in item if seq not in gone])]
+    return [kept for item in items if (kept := tuple(seq for seq in item if seq not in gone))]

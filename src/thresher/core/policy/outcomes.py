@@ -94,7 +94,7 @@ class _Outcome(NamedTuple):
     def _judge_items(self) -> tuple[list[Verdict], list[Members], list[int]]:
         """The verdicts on the items that failed or are retried, the items that are done, and the
         members that go back in line, unjudged, because one of their keys must wait."""
-        keys, parts, done, requeued = self.call.lease.keys, [], [], []
+        keys, parts, done, requeued = self.call.lease.keys, [], [], list[int]()
         held: dict[str, float] = {}  # the delay that each key has been given
         redone: set[str] = set()
         for item in self._items():
@@ -123,7 +123,7 @@ class _Outcome(NamedTuple):
         """The batch's, cut wherever a batcher has regrouped members, and their fates differ."""
         for item in self.call.lease.batch.items:
             for _, members in groupby(item, lambda seq: self.said.get(seq, "handled")):
-                yield list(members)
+                yield tuple(members)
 
     def _delayed(self, item: Members, delay: float, is_behind: bool) -> Verdict:
         newest, handler, now = self.rows[item[-1]], self.call.policy.handler, self.call.now

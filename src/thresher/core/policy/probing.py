@@ -114,7 +114,7 @@ def split_canary(batch: Batch, keys: Mapping[int, str], newest: bool, random: Ra
         return Split(batch, None, [])
     pick = first_in_line(items, len(items) - 1 if newest else random.randrange(len(items)), keys)
     behind = followers(items[pick + 1 :], items[pick], keys)
-    rest = batch.only(without(items, items[pick] + behind))
+    rest = batch.only(without(items, [*items[pick], *behind]))
     canary = replace(batch.only([items[pick]]) if len(items) > 1 else batch, canary=True)
     if not rest.items:
         return Split(replace(canary, stage=probe or canary.stage), None, behind)
