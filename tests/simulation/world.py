@@ -92,6 +92,7 @@ class World:
         self.detours = random.random() < 0.3  # the handler uses RetryLater and Outcome.retry
         self.defers, self.has_had_detours = self.detours and seed % 2, self.detours
         self.accounted_at = self.settled_at = 0
+        self.given = {}  # by a lease's batch, the messages that its handler saw
         self.outages_left = self.outages = random.choice([0, 1, 1, 1, 3])
         self.outage_until = 0
         self.groups = random.choice([[None], [None], [None, 1, 2]])
@@ -418,7 +419,7 @@ class World:
             if (place := newest.get(self.messages[n].lane)) and self.position[n]:
                 assert self.position[n] > place, "a message overtook an older one of its key"
         if verdict.handled:
-            given = set(_given(report.items))
+            given = set(self.given[report.lease.id, report.lease.batch.root])
             stood_for = (
                 {m.lane for m in map(self.messages.get, given)}
                 if self.keying == "coalesce_by"
@@ -627,13 +628,14 @@ class World:
         seen = (by_seq[seq] for item in call.lease.items for seq in self._seen(item))
         if call.lease.kind is not Kind.RECOVER and any(m.fault == "kills" for m in seen):
             return self.crash(worker)
-        worker.end(call)
+        items = worker.end(call)
         self.woken.add(worker)
         self.tries.ended_at[call.lease.id, call.lease.batch.root] = self.clock.now()
-        if call.items is not None:
-            self.flow.check_call(list(map(_parts, call.items)), self.leased_at[call])
+        if items is not None:
+            self.given[call.lease.id, call.lease.batch.root] = list(_given(items))
+            self.flow.check_call(list(map(_parts, items)), self.leased_at[call])
         if call.settlement.committed:
-            self.written += _given(call.items)
+            self.written += _given(items)
             self.note_fates(call, self.clock.now())
             self.check_ledger()
             self.check_settlement(call)

@@ -40,8 +40,11 @@ class Stepper:
         return call
 
     def end(self, call):
+        """Run the call. Returns the items that its handler was given, if it was called."""
         call.run()
+        items = None if call.size is None else call.items
         self.dispatcher.queues[call.handler.name].finish(call)
+        return items
 
     def finish(self, call):
         """Run and settle the call. Returns its report, or None if its lease was lost."""

@@ -120,8 +120,8 @@ class Metrics(Observer):
             if count:
                 self._outcomes.add(count, queue | {"thresher.outcome": outcome})
         self._count_sent(Counter(draft.queue for draft in report.settlement.follow_ups), {})
-        if report.items is not None:
-            self._called(report, len(report.items), queue)
+        if report.size is not None:
+            self._called(report, report.size, queue)
 
     def expired(self, handler: AnyHandler, scope: str, count: int) -> None:
         self._outcomes.add(count, {DESTINATION: handler.name, "thresher.outcome": "expired"})

@@ -275,13 +275,12 @@ class Harness:
             self._hook_errors.append(error)
             raise
 
-    def _after_call(self, report: Report) -> None:
+    def _after_call(self, report: Report, items: list[Any]) -> None:
         __tracebackhide__ = True
         name, error = report.handler.name, report.settlement.verdict.error
-        if report.items is not None:
+        if report.size is not None:
             contents = Contents(report.handler, report.lease)
             at = to_datetime(report.lease.began_at)
-            items = list(report.items)
             self.calls.append(Call(name, items, contents.tenant, error, at, contents.envelopes))
         drafts = report.settlement.follow_ups
         self.follow_ups += self._decode((d.queue, d.id, d.kind, d.body) for d in drafts)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from thresher.clock import VirtualClock
 from thresher.core.handlers import AnyHandler
@@ -47,14 +48,14 @@ class _Lane:
 
 
 class Stepper:
-    """`after_call` is given each report once it is settled, and `on_error` what a schedule's
-    function raises, with a name for it. Either may raise to stop the run."""
+    """`after_call` is given each report once it is settled, with its call's items, and `on_error`
+    what a schedule's function raises, with a name for it. Either may raise to stop the run."""
 
     def __init__(
         self,
         context: WorkerContext,
         clock: VirtualClock,
-        after_call: Callable[[Report], None],
+        after_call: Callable[[Report, list[Any]], None],
         on_error: Callable[[BaseException, str], None],
     ) -> None:
         self._clock = clock
@@ -98,8 +99,9 @@ class Stepper:
         if (call := lane.calls.take()) is None:
             return bool(lane.dispatcher.fed)  # as when what has expired ends a bundle
         call.run()
+        items = list(call.items)
         lane.calls.finish(call)
         for report in lane.dispatcher.step(leasing=False):
             lane.note(report, self._clock.now())
-            self._after_call(report)
+            self._after_call(report, items)
         return True

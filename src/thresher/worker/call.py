@@ -42,11 +42,11 @@ class Call:
     """`run`, `run_async` or `give_back` gives it a `settlement`. None of them raises."""
 
     settlement: Settlement
-    items: Sequence[Any] | None = None  # what the handler was given
+    items: Sequence[Any] = ()  # for the handler, until `drop_items`
+    size: int | None = None  # how many it was given, if it was called
     running_since: float | None = None  # set while user code runs
     started_at = seconds = 0.0
     is_lost = False  # the heartbeat has found that the worker no longer has its lease
-    _values: Sequence[Any] = ()
     _members: Sequence[Members] = ()
     _outcome: Outcome | None = None
     _replies: replies.Replies | None = None  # if any member is a request
@@ -90,6 +90,13 @@ class Call:
         self._raised(error)
         self._apply_hook()
 
+    def drop_items(self) -> None:
+        """Once it has ended. Messages that lived on until the exchange would grow old enough to
+        set off full garbage collections."""
+        if self.size is not None:
+            self.items, self._outcome = (), None
+            del self._contents
+
     def is_stale(self) -> bool:
         """Whether it was leased ahead, and is now too late to start."""
         start_by = self.lease.start_by
@@ -123,7 +130,7 @@ class Call:
             return self._decide(self._judge().removed(contents.undecodable))
         if lease.charge and (verdict := self._verdict_by_weight(lease.charge)):
             return self._decide(verdict)
-        self._values, self._members = contents.assemble()
+        self.items, self._members = contents.assemble()
         if asked := [row.seq for row in lease.rows if row.reply_to]:
             self._replies = replies.Replies(asked, redacting=bool(self._context.hook))
             self._context.store.database.expect_requests()
@@ -137,7 +144,7 @@ class Call:
         in_order = keeps_key_order(members, lease.rows, lease.keys)
         if handler.batcher and in_order:
             lease.batch = replace(lease.batch, items=members, count=len(members))
-        if (fitting := count_within_weight(handler, self._values)) == len(members):
+        if (fitting := count_within_weight(handler, self.items)) == len(members):
             return True
         later_half = [row.seq for row in lease.rows[len(lease.rows) // 2 :]]
         lighter = members[:fitting] if in_order else without(lease.items, later_half)
@@ -193,7 +200,7 @@ class Call:
     def _bind(self, connection: Any, batch: BatchContext | None = None) -> Callable[[], Any]:
         """The handler with its arguments."""
         handler = self.handler
-        self.items = items = self._values
+        items, self.size = self.items, len(self.items)
         if charge := self.lease.charge:
             charge.started_at = self._now()
         first = list(items) if handler.takes_list else items[0]
@@ -223,7 +230,7 @@ class Call:
 
     def _new_outcome(self) -> Outcome:
         tenant, priority = self._contents.tenant, self.lease.batch.priority
-        return Outcome(Items(self._values), tenant, priority, self._context.router, self._reply)
+        return Outcome(Items(self.items), tenant, priority, self._context.router, self._reply)
 
     def _batch_context(self) -> BatchContext:
         handler, lease, contents = self.handler, self.lease, self._contents
@@ -282,7 +289,6 @@ class Call:
             raise self._judge().timeout_error()
         if self._outcome is None and (verdict := verdicts.passed(self.lease)):
             self.settlement = Settlement(self.lease, verdict, seconds=self.seconds)
-            del self._contents
         else:
             self._decide_by_outcome()
         if self._replies:
@@ -356,7 +362,7 @@ class Call:
     def _named(self, poison: Poison) -> Iterable[int]:
         if not poison.items:
             raise ThresherError("Poison named no item. Pass the items at fault: Poison(item).")
-        items = Items(self._values)
+        items = Items(self.items)
         positions = [at for item in poison.items for at in items.find(item, "Poison")]
         return [seq for position in positions for seq in self._members[position]]
 

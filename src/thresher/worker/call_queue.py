@@ -72,6 +72,7 @@ class CallQueue:
 
     def finish(self, call: Call) -> None:
         is_trouble = _is_trouble(call)  # first, because the dispatcher may settle it at once
+        call.drop_items()
         self._ended.append(call)
         if is_trouble:
             self._giving_back = True

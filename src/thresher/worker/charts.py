@@ -33,7 +33,7 @@ class Charts(Observer):
 
     def settled(self, reports: Sequence[Report]) -> None:
         verdicts = [report.settlement.verdict for report in reports]
-        called = [len(report.items) for report in reports if report.items is not None]
+        called = [report.size for report in reports if report.size is not None]
         with self._lock:
             tally = self._tallies[reports[0].lease.queue]
             tally.handled += sum([len(verdict.handled) for verdict in verdicts])
@@ -46,7 +46,7 @@ class Charts(Observer):
         """From a sample, because to time every message would slow quick calls."""
         queue, timed, step = reports[0].lease.queue, self._timed, len(reports) // SAMPLE + 1
         for report in reports[step // 2 :: step]:
-            if report.items is not None:
+            if report.size is not None:
                 timed[queue, "call", bucket_of(report.seconds)] += step
                 lease, skip = report.lease, len(report.lease.rows) // ROWS_TIMED + 1
                 for row in lease.rows[skip // 2 :: skip] if lease.kind is Kind.FRESH else ():

@@ -208,7 +208,7 @@ class Lane:
         unchanged = HealthChange(opened.now, WELL, WELL, WELL, WELL)
         reports = [
             Report(
-                policy, call.lease, call.settlement, change or unchanged, call.items, call.seconds
+                policy, call.lease, call.settlement, change or unchanged, call.size, call.seconds
             )
             for call, change in zip(ended, changes, strict=True)
             # A call that has committed by itself counts, even if its lease has since been lost.
@@ -216,7 +216,7 @@ class Lane:
         ]
         if len(reports) < len(ended):
             lost = (call for call, change in zip(ended, changes, strict=True) if not change)
-            for scope in {c.lease.scope for c in lost if c.items and not c.settlement.committed}:
+            for scope in {c.lease.scope for c in lost if c.size and not c.settlement.committed}:
                 where = describe_scope(self.name, scope)
                 log.warning("%s: another worker took over a batch, so this result is void.", where)
         self.forget(ended)

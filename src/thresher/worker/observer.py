@@ -1,7 +1,6 @@
 """What a worker tells those who watch it: the log, the charts and telemetry."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec import Struct
 
@@ -19,7 +18,7 @@ class Report(Struct, gc=False):
     lease: Lease
     settlement: Settlement
     change: HealthChange
-    items: Sequence[Any] | None  # what the handler was given, or None if it was not called
+    size: int | None  # how many items the handler was given, or None if it was not called
     seconds: float
 
     @property
