@@ -208,6 +208,19 @@ def test_in_the_harness_waiting_runs_the_handlers():
         assert app.history.count(bundle="b") == 3
 
 
+def test_the_harness_raises_for_a_call_that_uses_an_id_again():
+    @thresher.handler
+    def split(job: Job, outcome: thresher.Outcome):
+        outcome.publish_many([Done()], bundle=Bundle("b"))
+
+    with Sandbox() as sandbox:
+        harness = sandbox.harness(thresher.App([split, Last().handler]))
+        harness.publish(Job(0), Job(1))
+        with pytest.raises(BundleExists):
+            harness.drain()
+        assert [call.items for call in harness.calls_of(split)] == [[Job(0)], [Job(1)]]
+
+
 @pytest.mark.parametrize(
     ("bundle", "error"),
     [("b", "takes a Bundle"), (Bundle(""), "1 to 500"), (Bundle("b", Done()), "No handler takes")],

@@ -25,6 +25,7 @@ class _Lane:
     def __init__(self, context: WorkerContext, handler: AnyHandler, now: float) -> None:
         self.dispatcher = Dispatcher(replace(context, handlers=[handler]), most_calls=1)
         self.calls = self.dispatcher.queues[handler.name]
+        self.items: list[Any] = []  # of its latest call
         self.resting_until = 0.0
         self._seen: set[int] = set()
         self._idle_looks = 0
@@ -95,13 +96,17 @@ class Stepper:
 
     def _call(self, lane: _Lane) -> bool:
         __tracebackhide__ = True
-        lane.dispatcher.step()
+        self._step(lane, leasing=True)  # it may settle a call that the store had refused
         if (call := lane.calls.take()) is None:
             return bool(lane.dispatcher.fed)  # as when what has expired ends a bundle
         call.run()
-        items = list(call.items)
+        lane.items = list(call.items)
         lane.calls.finish(call)
-        for report in lane.dispatcher.step(leasing=False):
-            lane.note(report, self._clock.now())
-            self._after_call(report, items)
+        self._step(lane, leasing=False)
         return True
+
+    def _step(self, lane: _Lane, leasing: bool) -> None:
+        __tracebackhide__ = True
+        for report in lane.dispatcher.step(leasing):
+            lane.note(report, self._clock.now())
+            self._after_call(report, lane.items)
