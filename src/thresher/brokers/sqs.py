@@ -308,7 +308,8 @@ class _Writer:
             results |= answers
         # Raising has all of them sent again, and a standard queue would keep both copies. It also
         # pauses the sender, whose other destinations may be on hosts that answer.
-        if away and self._folder and None not in results.values():
+        has_one_queue = bool(self._folder)
+        if away and has_one_queue and None not in results.values():
             raise next(iter(away.values()))
         for host in [host for host, client in self._clients.items() if client in away]:
             self._clients.pop(host).close()  # its credentials may have expired
