@@ -127,7 +127,7 @@ def test_it_ends_at_give_up_after(make_app, clock):
     assert (reasons, len(provider.calls)) == (["it was still deferred after give_up_after"] * 2, 3)
 
 
-def test_a_checkpoint_commits_with_the_handlers_writes(make_app, url):
+def test_a_checkpoint_commits_with_the_handlers_writes(make_app, url, clock):
     seen = []
 
     @thresher.handler
@@ -146,7 +146,8 @@ def test_a_checkpoint_commits_with_the_handlers_writes(make_app, url):
     worker = Stepper(app)
     worker.end(worker.claim())  # and it dies before its next exchange
     leases.retire(app.runtime.database, worker.context.id)
-    Stepper(app).run(HOUR)
+    clock.advance(100 * HOUR)  # past give_up_after, it still gets its last call
+    Stepper(app).run(1)
     assert app.status()["work"].pending == 0
     assert seen == [(seen[0][0], None), (seen[0][0], "job-1")]
 

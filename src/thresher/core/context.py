@@ -207,7 +207,7 @@ class Outcome:
         item that starts afresh, or behind a part that defers with a changed checkpoint, or behind a
         failing item if a batcher's items tie them to other keys. After a deploy, they are those
         over a lower `max_weight`, and all of a batch that `coalesce_by` now groups differently.
-        So does a part of a batch that an operator moves or trims while its worker lies dead.
+        After a crash, they are a part that had deferred, if an operator moves or trims it first.
         """
         self._check_open()
         if self._told.said:

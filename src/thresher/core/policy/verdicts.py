@@ -69,20 +69,8 @@ class Judge(Judging, frozen=True):
         due_at = min(
             now + max(delay, retrying.FIRST_BACKOFF), since + self.policy.handler.give_up_after
         )
-        items, rest = self.lease.items, probing.past_pass(batch)
-        requeued = followers(rest.items, self._members, self.lease.keys)
-        if requeued and batch.deferral and batch.deferral.checkpoint == checkpoint:
-            # Back in line they would lose the checkpoint. All wait for one job, so they stay one.
-            items, rest, requeued = batch.items, batch.only([]), []
-        aside = replace(
-            batch if items == batch.items else batch.only(items),
-            due_at=due_at, canary=False, crashes=0, error="", stage=Retrying(deferred=True),
-            deferral=Deferral(since, checkpoint),
-        )  # fmt: skip
-        verdict = Verdict(
-            Signal.ANSWERED, False, requeued=requeued, batches=[aside], deferred=aside
-        )
-        return self._go_on(verdict, rest)
+        verdict = self._put_aside(batch, Deferral(since, checkpoint), due_at)
+        return replace(verdict, signal=Signal.ANSWERED)
 
     def retried(self) -> Verdict:
         """The call's one item was given to `Outcome.retry`, with no delay. That is no error: no
@@ -128,8 +116,7 @@ class Judge(Judging, frozen=True):
         """The worker is gone. Any call in its process may be the cause, unless there was one."""
         batch, fate = replace(self._batch, due_at=0, deferring=None), self.lease.fate
         if committed := self._batch.deferring:
-            judge = replace(self, lease=replace(self.lease, batch=batch))
-            return replace(judge.deferred(0, committed.checkpoint), signal=Signal.NOTHING)
+            return self._put_aside(batch, committed, self.now)
         if fate in (Loss.NEVER_BEGAN, Loss.CUT_OFF):
             return Verdict(counted=fate is Loss.CUT_OFF, batches=[batch])
         if fate is Loss.CRASHED and probing.most_calls(batch, self.policy) != 1:
@@ -169,6 +156,20 @@ class Judge(Judging, frozen=True):
     @property
     def _members(self) -> list[int]:
         return [row.seq for row in self.lease.rows]
+
+    def _put_aside(self, batch: Batch, deferral: Deferral, due_at: float) -> Verdict:
+        items, rest = self.lease.items, probing.past_pass(batch)
+        requeued = followers(rest.items, self._members, self.lease.keys)
+        if requeued and batch.deferral and batch.deferral.checkpoint == deferral.checkpoint:
+            # Back in line they would lose the checkpoint. All wait for one job, so they stay one.
+            items, rest, requeued = batch.items, batch.only([]), []
+        aside = replace(
+            batch if items == batch.items else batch.only(items),
+            due_at=due_at, canary=False, crashes=0, error="", stage=Retrying(deferred=True),
+            deferral=deferral,
+        )  # fmt: skip
+        verdict = Verdict(counted=False, requeued=requeued, batches=[aside], deferred=aside)
+        return self._go_on(verdict, rest)
 
     def _rule_for(self, error: BaseException) -> Rule | None:
         """The first that matches the error, or all the leaves of a group."""

@@ -58,10 +58,12 @@ class Stored(NamedTuple):
         return [batch for batch in map(decode_call, self.listed.values()) if batch.items]
 
     def as_batches(self) -> list[Batch]:
-        """The calls of a lost lease, to be stored by an operator, who cannot judge them."""
+        """The calls of a lost lease, as an operator stores them. Only a worker could split off a
+        part that has deferred, and the other items must not get its checkpoint."""
         batches = []
         for call in self.calls:
-            deferral = (call.count == len(call.items) and call.deferring) or call.deferral
+            all_deferred = call.deferring and call.count == len(call.items)
+            deferral = call.deferring if all_deferred else call.deferral
             batches.append(replace(call, due_at=0, deferral=deferral, deferring=None))
         return batches
 
