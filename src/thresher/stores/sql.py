@@ -28,6 +28,7 @@ def load_statements(dialect: str, macros: Mapping[str, Replacement]) -> dict[str
 
         NOW()                   the store's time, in seconds
         THIS_MOMENT()           the same, but later than any row that the statement can see
+        HAS_KEY(m.key)          the condition of the index of keys
         POSITION_OF(m)          a row's place and seq, as a bound that an index is searched for
         POSITION_IN(text, part) where a part first is, from 1, or else 0
         INTS(:x), TEXTS(:x)     a JSON list, after IN

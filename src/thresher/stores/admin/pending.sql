@@ -102,7 +102,7 @@ WHERE m.seq IN INTS(:seqs)
 
 -- name: line_of_key
 FROM thresher_messages AS m
-WHERE m.queue = :queue AND m.scope = :scope AND m.key <> '' AND m.key = :line
+WHERE m.queue = :queue AND m.scope = :scope AND HAS_KEY(m.key) AND m.key = :line
 
 -- name: first_of_key
 SELECT m.seq {line_of_key} AND m.state || '' <> 'scheduled' ORDER BY m.place, m.seq LIMIT 1

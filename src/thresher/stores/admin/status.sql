@@ -75,7 +75,7 @@ SELECT queue, min(due_at) FROM (
 -- By queue, the waiting rows of the keys in `held`. The rows of long calls, `:seqs`, do not wait.
 SELECT held.queue, sum((
     SELECT count(*) FROM thresher_messages AS m
-    WHERE m.queue = held.queue AND m.scope = held.scope AND m.key <> '' AND m.key = held.key
+    WHERE m.queue = held.queue AND m.scope = held.scope AND HAS_KEY(m.key) AND m.key = held.key
         AND m.state || '' IN ('ready', 'blocked') AND m.seq NOT IN SET_OF(
             SELECT CAST(value AS bigint) FROM EACH(:seqs)
 )

@@ -55,6 +55,8 @@ def statements(schema: str) -> dict[str, str]:
             # IN (SELECT ... LIMIT n) may be run more than once, and take more than n.
             r"IN SELECTED\(((?s:.*?))\n\)": r"= ANY(ARRAY(\1))",
             r"POSITION_OF\((\w+)\)": r"(\1.place, \1.seq)",
+            # Of `key <> ''` the planner has statistics, which may say that no row has a key.
+            r"HAS_KEY\(([\w.]+)\)": r"length(\1) > 0",
             r"POSITION_IN": "strpos",
             r"NOW\(\)": time.format(":now"),
             r"THIS_MOMENT\(\)": time.format(":virtual_now"),

@@ -15,5 +15,5 @@ FROM RECORDS(
     queue text, scope text, key text, since double precision, place double precision, seq bigint,
     wake_at double precision
 ) AS r
-WHERE m.queue = r.queue AND m.scope = r.scope AND m.key = r.key AND m.key <> ''
+WHERE m.queue = r.queue AND m.scope = r.scope AND m.key = r.key AND HAS_KEY(m.key)
     AND m.place >= r.since AND (m.place, m.seq) < (r.place, r.seq) AND m.state || '' = 'ready'

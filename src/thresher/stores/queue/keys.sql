@@ -1,11 +1,11 @@
--- To find a key's rows in any state, a statement says `key <> ''`. The migration says why.
+-- To find a key's rows in any state, a statement says HAS_KEY. The migration says why.
 
 -- name: has_joined
 -- A delayed row has its place in the queue once it is due, even if no worker has woken it yet.
 (state <> 'scheduled' OR wake_at + 0 <= THIS_MOMENT())
 
 -- name: has_key_k
-queue = :queue AND scope = :scope AND m.key <> '' AND m.key = k.value AND {has_joined}
+queue = :queue AND scope = :scope AND HAS_KEY(m.key) AND m.key = k.value AND {has_joined}
 
 -- name: reads_every_row
 -- Whether a read of this line passes over none of its scope's waiting rows. It begins at the front,
@@ -50,7 +50,7 @@ END + CASE WHEN {reads_every_row} THEN 0 ELSE coalesce((
         ELSE 0
     END
     FROM thresher_messages
-    WHERE queue = :queue AND scope = :scope AND key <> '' AND key = m.key
+    WHERE queue = :queue AND scope = :scope AND HAS_KEY(key) AND key = m.key
         AND (place, seq) < POSITION_OF(m) AND {has_joined}
     ORDER BY place DESC, seq DESC LIMIT 1
 ), 0) END
@@ -60,7 +60,7 @@ UPDATE thresher_messages AS m SET priority = r.priority
 FROM RECORDS(
     queue text, scope text, priority integer, key text, place double precision, seq bigint
 ) AS r
-WHERE m.queue = r.queue AND m.scope = r.scope AND m.key = r.key AND m.key <> ''
+WHERE m.queue = r.queue AND m.scope = r.scope AND m.key = r.key AND HAS_KEY(m.key)
     AND (m.place, m.seq) < (r.place, r.seq) AND m.priority + 0 < r.priority
 
 -- name: key_trouble

@@ -59,7 +59,7 @@ SELECT {ordered_columns} {from_start} ORDER BY place, seq LIMIT :limit
 -- Nothing can hold a row that is the only one of its key, so that costs a single look-up.
 {row_columns}, ordered, CASE WHEN (
     SELECT 1 FROM thresher_messages AS o
-    WHERE queue = :queue AND scope = :scope AND key <> '' AND key = m.key AND o.seq <> m.seq
+    WHERE queue = :queue AND scope = :scope AND HAS_KEY(key) AND key = m.key AND o.seq <> m.seq
     ORDER BY place DESC, seq DESC LIMIT 1  -- from the start, it would pass the key's deleted rows
 ) IS NULL THEN 0 ELSE 32 + {hold_column} END, {version_columns}
 

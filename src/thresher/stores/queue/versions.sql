@@ -50,7 +50,7 @@ SELECT max(expires_at) FROM (
 -- `|| ''` keeps the planner to the index of expiry times.
 UPDATE thresher_versions AS v SET expires_at = NOW() + 3600
 WHERE queue || '' = :queue AND expires_at <= :until AND (SELECT 1 FROM thresher_messages
-    WHERE queue = v.queue AND scope = v.scope AND key = v.key AND key <> ''
+    WHERE queue = v.queue AND scope = v.scope AND key = v.key AND HAS_KEY(key)
         AND sent_at < v.expires_at
     LIMIT 1) IS NOT NULL
 

@@ -33,6 +33,7 @@ STATEMENTS = sql.load_statements(
         # SQLite seeks on a rowid in a row value only if the bound has a collation and no affinity.
         # Otherwise it reads every row of that place, and one publish gives all its rows one place.
         r"POSITION_OF\((\w+)\)": r"(\1.place, +\1.seq COLLATE BINARY)",
+        r"HAS_KEY\(([\w.]+)\)": r"\1 <> ''",
         r"POSITION_IN": "instr",
         r"(?:NOW|THIS_MOMENT)\(\)": ":now",
     },
