@@ -1,7 +1,6 @@
 """What is particular to SQS. The shared suite runs on a FIFO queue."""
 
 import json
-import socket
 from contextlib import closing
 from functools import cache
 from itertools import count
@@ -106,16 +105,6 @@ def test_a_missing_queue_kills_nothing(standard, build):
     app = build(standard.sender(Event, lambda event: missing if event.n else standard.name))
     app.publish_many([Event(0), Event(1)])
     assert app.drain() == thresher.Drained(handled=1, left=1)
-
-
-def test_a_host_that_is_away_holds_up_no_other(standard, build):
-    with socket.socket() as refusing:
-        refusing.bind(("127.0.0.1", 0))
-        away = f"http://127.0.0.1:{refusing.getsockname()[1]}/1/orders"
-        urls = [away, standard.name]
-        app = build(module.sender(lambda e: urls[e.n], Event, client=peers.SQS.login, size=1))
-        app.publish_many([Event(0), Event(1)])
-        assert app.drain() == thresher.Drained(handled=1, left=1)
 
 
 @pytest.mark.parametrize("url", ["orders", "https://me:secret@127.0.0.1/1/orders", None])
@@ -250,9 +239,8 @@ def test_a_session_token_is_never_shown(standard, build, intercept, caplog, toke
     assert "t0ken" not in f"{caplog.text} {app.status()}"
 
 
-@pytest.mark.parametrize("to", [None, "function"])
 def test_credentials_that_expire_are_looked_up_again(
-    standard, build, intercept, monkeypatch, tmp_path, to
+    standard, build, intercept, monkeypatch, tmp_path
 ):
     def log_in(key):
         text = f"[default]\naws_access_key_id = {key}\naws_secret_access_key = dummy\n"
@@ -270,7 +258,7 @@ def test_credentials_that_expire_are_looked_up_again(
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
     monkeypatch.setattr(module, "_session", cache(boto3.Session))
     client = {"region_name": "us-east-1", "endpoint_url": standard.url}
-    app = build(standard.sender(Event, to and (lambda _: standard.name), client=client))
+    app = build(standard.sender(Event, client=client))
     app.publish(Event(1))
     send_all(app)
     assert sent(standard) == [1]

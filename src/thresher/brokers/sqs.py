@@ -306,13 +306,9 @@ class _Writer:
         ]
         for answers in self._pool.map(lambda request: _send(*request), requests):
             results |= answers
-        # Raising has all of them sent again, and a standard queue would keep both copies. It also
-        # pauses the sender, whose other destinations may be on hosts that answer.
-        has_one_queue = bool(self._folder)
-        if away and has_one_queue and None not in results.values():
+        # Raising has all of them sent again, and a standard queue would keep both copies.
+        if away and None not in results.values():
             raise next(iter(away.values()))
-        for host in [host for host, client in self._clients.items() if client in away]:
-            self._clients.pop(host).close()  # its credentials may have expired
         return [results[at] for at in range(len(messages))]
 
     def close(self) -> None:
