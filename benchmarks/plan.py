@@ -290,8 +290,8 @@ def _far() -> Rows:
         yield name, Target(ours(title, 16_000, options, once=True), bound, figure="of_ideal")
     title, fields = "16 workers a third busy", {"steps": ("latency",), "least": 100, "once": True}
     for name, case, bound in [
-        ("latency", ours(title, 3_000, THIRD_BUSY, **fields), 60),
-        ("pgqueuer.latency", pgqueuer(title, 3_000, THIRD_BUSY | best, **fields), None),
+        ("latency", ours(title, 9_000, THIRD_BUSY, **fields), 60),
+        ("pgqueuer.latency", pgqueuer(title, 9_000, THIRD_BUSY | best, **fields), None),
     ]:
         yield f"{name}.median", Target(case, None, figure="milliseconds")
         yield f"{name}.p95", Target(case, bound, figure="slowest")

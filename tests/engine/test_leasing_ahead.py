@@ -45,6 +45,21 @@ def test_slow_calls_are_not_leased_ahead(make_app, clock):
     assert calls.ahead == 0
 
 
+@pytest.mark.parametrize(("age", "taken"), [(0, 4), (0.06, 6)])
+def test_a_new_message_is_left_for_a_worker_with_a_free_slot(make_app, clock, age, taken):
+    app = make_app(Spy(lambda items: clock.advance(0.01), size=1, concurrency=4).handler)
+    app.publish_many(jobs(8))
+    worker = Stepper(app, leases_ahead=True)
+    worker.run(1)
+    calls = worker.dispatcher.queues["work"]
+    assert calls.ahead >= 2
+    app.publish_many(jobs(6))
+    clock.advance(age)
+    worker.dispatcher.step()
+    assert len(calls.leased) == taken
+    assert len(list(iter(Stepper(app).claim, None))) == 6 - taken
+
+
 @pytest.mark.parametrize("error", [OSError(), thresher.RetryLater(60)])
 def test_after_a_failure_no_call_that_was_leased_ahead_starts(make_app, error):
     failing = []

@@ -34,6 +34,7 @@ class CallQueue:
         self.slots = handler.concurrency  # or fewer, while the process is short of threads
         self.threads = 0  # that are running its calls
         self.ahead = 0  # how many calls to hold beyond its slots
+        self.least_age = 0.0  # of a message that is worth holding so
         self.is_behind = False  # the last exchange left calls that were due
         self.wake_runner: Callable[[], None] = lambda: None
         self.closed = (
@@ -118,6 +119,8 @@ class CallQueue:
         since, self._counted_until = self._counted_until, last.started_at + last.seconds
         # Calls are limited either by the slots that they take, or by the processor.
         in_slots = sum([call.seconds for call in ended]) / self.slots
+        # A new message could wait here for a whole call, while another worker has a slot for it.
+        self.least_age = min(in_slots * self.slots / count, WORK_AHEAD)
         rate = count / max(in_slots, self._counted_until - max(since, first.started_at), 1e-6)
         cover = min(3 * self._exchange_seconds, 0.7 * START_WITHIN) if self.is_behind else 0
         # One call is worth holding if a slot would otherwise be idle for a twentieth of its time.

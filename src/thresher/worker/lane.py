@@ -114,6 +114,7 @@ class Lane:
         if handler.limits or beside_crashes < math.inf:
             return Room(slots)
         room = Room(slots, int(max(0, min(self.calls.ahead + min(0, free), most - slots))))
+        room.least_age = self.calls.least_age
         if room.ahead and handler.order_by and handler.size > 1:
             room.busy = {call.lease.scope for call in self.calls.leased.difference(self.ended)}
         return room

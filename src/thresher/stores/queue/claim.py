@@ -158,9 +158,17 @@ class _Claim:
             return Wait(reason, ripe_at - tx.now, scope.newest)
         has_stored = scope.resume_at is not None or scope.suspect_at is not None
         more = has_stored or ripe_at < math.inf or not builder.exhausted
+        while len(new) > self._room.slots and self._age(new[-1]) < self._room.least_age:
+            new.pop()
+            more = True
+        if not new:
+            return Wait(Reason.NO_SLOT)
         # Chores may have put rows back in line, before the first that was read.
         start = position(head.rows[0]) if head.rows and not builder.passed_over else FRONT
         return self._lease_new(new, builder, more, start)
+
+    def _age(self, formed: NewBatch) -> float:
+        return max(0, self._tx.now - formed.rows[0].arrived_at(self._tx.now))
 
     def _canary(self) -> Answer:
         tx, random, line = self._tx, self._shared.who.random, self._line

@@ -14,6 +14,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from thresher.core.messages import Draft
 from thresher.core.policy.state import Kind, Policy
 from thresher.core.settlement import Settlement
@@ -99,7 +101,7 @@ class Exchange:
         for left, name in zip(range(len(found), 0, -1), turn.heads, strict=True):
             if room.is_used_up or (name in new and name not in ready):
                 break
-            share = Room(-(-room.slots // left), room.ahead, room.running, room.busy)
+            share = replace(room, slots=-(-room.slots // left))
             answer = claim(
                 shared, found[name], Head(ready.get(name), limit), turn.calls_each, share
             )

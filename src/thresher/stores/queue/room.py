@@ -74,6 +74,7 @@ class Room(Struct):
     running: float = 0  # the calls that its process holds already
     busy: Container[str] = ()  # scopes that must not be leased ahead
     bytes: int = 0
+    least_age: float = 0  # of a message that is leased ahead
 
     @property
     def is_used_up(self) -> bool:
